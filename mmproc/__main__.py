@@ -1,0 +1,6 @@
+"""`python -m mmproc`."""
+
+from mmproc.cli.app import main
+
+if __name__ == "__main__":
+    main()

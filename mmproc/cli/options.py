@@ -1,0 +1,80 @@
+"""Flags that several commands share."""
+
+from __future__ import annotations
+
+import json
+from typing import Annotated, Any
+
+import typer
+
+from mmproc.errors import OptionError
+
+_PANEL = "Processor"
+
+Model = Annotated[str, typer.Option("--model", "-m", help="Hub id or checkpoint folder.")]
+Images = Annotated[
+    list[str] | None, typer.Option("--image", metavar="FILE", help="Image path or URL. Repeat for more.")
+]
+Videos = Annotated[
+    list[str] | None, typer.Option("--video", metavar="FILE", help="Video path or URL. Repeat for more.")
+]
+System = Annotated[str | None, typer.Option("--system", help="System message.")]
+MmProcessorKwargs = Annotated[
+    str | None,
+    typer.Option(
+        "--mm-processor-kwargs",
+        metavar="JSON",
+        help='Media options, such as {"max_pixels": 1003520, "fps": 1}.',
+        rich_help_panel=_PANEL,
+    ),
+]
+LimitMmPerPrompt = Annotated[
+    str | None,
+    typer.Option(
+        "--limit-mm-per-prompt",
+        metavar="JSON",
+        help='Most items in a prompt, such as {"image": 8, "video": 1}.',
+        rich_help_panel=_PANEL,
+    ),
+]
+Cache = Annotated[
+    str | None,
+    typer.Option("--cache", metavar="ENDPOINT", help="Cache server to share.", rich_help_panel=_PANEL),
+]
+
+
+def json_object(flag: str, text: str) -> dict[str, Any]:
+    """Read a flag whose value is a JSON object."""
+    try:
+        value = json.loads(text)
+    except ValueError as error:
+        raise OptionError(f"{flag} is not valid JSON ({error}): {text}") from None
+    if not isinstance(value, dict):
+        raise OptionError(f"{flag} must be a JSON object, got {text}")
+    return value
+
+
+def processor_options(
+    mm_processor_kwargs: str | None, limit_mm_per_prompt: str | None, cache: str | None = None
+) -> dict[str, Any]:
+    """The keyword arguments for `from_pretrained` that the given flags stand for."""
+    options: dict[str, Any] = {}
+    if mm_processor_kwargs is not None:
+        options["mm_processor_kwargs"] = json_object("--mm-processor-kwargs", mm_processor_kwargs)
+    if limit_mm_per_prompt is not None:
+        options["limit_mm_per_prompt"] = json_object("--limit-mm-per-prompt", limit_mm_per_prompt)
+    if cache is not None:
+        options["cache"] = cache
+    return options
+
+
+def conversation(
+    prompt: str, images: list[str] | None, videos: list[str] | None, system: str | None = None
+) -> list[dict[str, Any]]:
+    """One user turn: the images, the videos, then the prompt."""
+    parts = [{"type": "image", "image": source} for source in images or ()]
+    parts += [{"type": "video", "video": source} for source in videos or ()]
+    if prompt:
+        parts.append({"type": "text", "text": prompt})
+    opening = [] if system is None else [{"role": "system", "content": system}]
+    return [*opening, {"role": "user", "content": parts}]

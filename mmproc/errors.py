@@ -1,0 +1,90 @@
+"""Every refusal that mmproc raises."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+
+class MMProcError(Exception):
+    """Base class of every refusal. The message names the cause and, where there is one, the item."""
+
+
+class OptionError(MMProcError, ValueError):
+    """An option is unknown, of the wrong type, out of range, or contradicts another."""
+
+
+class RequestError(MMProcError, ValueError):
+    """The messages or the request are malformed, or the model cannot take them."""
+
+
+class CheckpointError(MMProcError):
+    """The checkpoint is missing, incomplete, or of a kind that mmproc does not support."""
+
+
+class MissingDependencyError(MMProcError, ImportError):
+    """An optional package is needed. The message names the extra that installs it."""
+
+
+class LimitError(MMProcError, ValueError):
+    """A request is past a limit. The message names the limit."""
+
+
+class ContextLengthError(LimitError):
+    """The prompt leaves no room for a new token."""
+
+
+class MediaError(MMProcError):
+    """An image or a video cannot be used."""
+
+
+class SourceError(MediaError):
+    """The bytes cannot be had: a missing file, a failed download, a malformed data URL."""
+
+
+class PolicyError(SourceError):
+    """The `MediaPolicy` forbids this file or host."""
+
+
+class DecodeError(MediaError):
+    """The bytes are not a whole image or video."""
+
+
+class CacheError(MMProcError):
+    """The cache server cannot start, or a command cannot reach it."""
+
+
+class UuidError(MMProcError):
+    """Parts that carry only a uuid cannot be served. `uuids` lists those to send again with data."""
+
+    def __init__(self, message: str, uuids: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.uuids = list(uuids)
+
+
+class UuidMissError(UuidError):
+    """The cache does not hold these uuids for this model and these options."""
+
+
+class CacheDisabledError(UuidError):
+    """A part carries only a uuid, and the cache is off."""
+
+
+class GenerationError(MMProcError):
+    """The model failed on a request, for example for want of device memory."""
+
+
+class BatchError(MMProcError):
+    """A batch job cannot start or go on."""
+
+
+@contextmanager
+def located(where: str) -> Iterator[None]:
+    """Put `where` in front of the message of any refusal raised inside."""
+    try:
+        yield
+    except MMProcError as error:
+        error.args = (f"{where}: {error}", *error.args[1:])
+        if isinstance(error, ImportError):  # prints `msg`, not `args`
+            error.msg = error.args[0]
+        raise

@@ -1,0 +1,131 @@
+"""What the processor returns: plain data that pickles small and needs no processor to use."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from mmproc.errors import MissingDependencyError, OptionError
+from mmproc.layout import PatchLayout, Pixels
+
+Ints = NDArray[np.int64]
+Modality = Literal["image", "video"]
+TOKEN_TYPES: Mapping[Modality, int] = {"image": 1, "video": 2}
+
+
+class Span(NamedTuple):
+    """A run of placeholder tokens, each of which takes one vision embedding."""
+
+    offset: int
+    length: int
+
+
+@dataclass(frozen=True, eq=False)
+class MediaItem:
+    """One image or video of a prompt, resized but still uint8."""
+
+    modality: Modality
+    key: str
+    """A digest of the source and of all that shaped `pixels`: equal keys mean equal pixels."""
+    spans: tuple[Span, ...]
+    """Where the item's embeddings go, in order. Tiles and timestamped frames have text between them."""
+    pixels: Pixels = field(repr=False)
+    """(frames or tiles, height, width, 3), read-only."""
+    grid_thw: tuple[int, int, int]
+    layout: PatchLayout = field(repr=False)
+    source_size: tuple[int, int]
+    """Width and height of the original, upright and with square pixels."""
+    resized_size: tuple[int, int]
+    """Width and height of the whole picture as the model sees it, before it is cut into any tiles."""
+    timestamps: tuple[float, ...] | None = None
+    """For a video, each frame's time in seconds after the clip's first frame."""
+    fps: float | None = None
+    """For a video, the rate that was actually sampled."""
+    coordinate_range: int | None = None
+    """The model writes coordinates from 0 to this on both axes; None means pixels of `resized_size`."""
+
+    @property
+    def num_tokens(self) -> int:
+        """How many placeholder tokens the item fills."""
+        return sum(span.length for span in self.spans)
+
+    def to_source(self, coordinates: ArrayLike) -> NDArray[np.float64]:
+        """Map points (..., 2) or boxes (..., 4), x before y, from the model's coordinates to source pixels."""
+        try:
+            values = np.asarray(coordinates, np.float64)
+        except (TypeError, ValueError) as error:
+            raise OptionError(f"coordinates must be numbers: {error}") from None
+        if values.ndim == 0 or values.shape[-1] not in (2, 4):
+            raise OptionError(f"expected points (x, y) or boxes (x1, y1, x2, y2), got shape {values.shape}")
+        scale = np.divide(self.source_size, self.coordinate_range or self.resized_size)
+        return values * np.tile(scale, values.shape[-1] // 2)
+
+
+@dataclass(frozen=True, eq=False)
+class ModelInputs:
+    """One packed prompt of N tokens."""
+
+    model_type: str
+    input_ids: Ints = field(repr=False)
+    """(N,)"""
+    token_type_ids: Ints = field(repr=False)
+    """(N,): 0 text, 1 image, 2 video."""
+    position_ids: Ints = field(repr=False)
+    """(3, N): time, row and column. The rows are equal for a family with 1-D positions."""
+    items: tuple[MediaItem, ...] = ()
+    """In prompt order."""
+    token_extras: Mapping[str, Ints] = field(default_factory=dict, repr=False)
+    """Further (N,) arrays that the family's model takes, by argument name. They are 0 for plain text."""
+    changes: tuple[str, ...] = ()
+    """What the overflow policy changed to make the prompt fit; empty if nothing."""
+
+    def __post_init__(self) -> None:
+        shapes = [a.shape for a in (self.input_ids, self.token_type_ids, *self.token_extras.values())]
+        if set(shapes) != {(len(self),)} or self.position_ids.shape != (3, len(self)):
+            raise OptionError(f"token arrays disagree: {shapes}, positions {self.position_ids.shape}")
+
+    def __len__(self) -> int:
+        return len(self.input_ids)
+
+    @property
+    def grid_thw(self) -> Ints:
+        """(items, 3): each item's patches in time, height and width."""
+        return np.array([item.grid_thw for item in self.items], np.int64).reshape(-1, 3)
+
+    @property
+    def next_position(self) -> int:
+        """The position, on all three axes, of the first token after the prompt."""
+        return int(self.position_ids.max(initial=-1)) + 1
+
+    def with_tokens(self, token_ids: Sequence[int]) -> ModelInputs:
+        """A copy with text tokens appended at continuing positions."""
+        count = len(token_ids)
+        positions = np.tile(self.next_position + np.arange(count), (3, 1))
+        return replace(
+            self,
+            input_ids=np.concatenate([self.input_ids, np.asarray(token_ids, np.int64)]),
+            token_type_ids=np.pad(self.token_type_ids, (0, count)),
+            position_ids=np.concatenate([self.position_ids, positions], axis=1),
+            token_extras={name: np.pad(values, (0, count)) for name, values in self.token_extras.items()},
+        )
+
+    def to_transformers(self, return_tensors: Literal["pt", "np"] = "pt") -> dict[str, Any]:
+        """What transformers' processor returns: a batch of one for `model.generate(**...)`."""
+        from mmproc.encodings import EncodingRegistry  # the encodings import this module
+
+        if return_tensors not in ("pt", "np"):
+            raise OptionError(f"return_tensors must be 'pt' or 'np', got {return_tensors!r}")
+        arrays = EncodingRegistry.get(self.model_type).to_transformers(self)
+        if return_tensors == "np":
+            return dict(arrays)
+        try:
+            import torch
+        except ImportError as error:
+            raise MissingDependencyError(
+                "torch tensors need mmproc's 'torch' extra; return_tensors='np' works without it"
+            ) from error
+        return {name: torch.from_numpy(array) for name, array in arrays.items()}
