@@ -1,0 +1,51 @@
+"""The in-process cache."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from mmproc.cache.base import Cache, Sealed, after_fork, check_items, is_sealed
+from mmproc.cache.lru import ENTRY_OVERHEAD, Lru
+from mmproc.errors import OptionError
+from mmproc.layout import Pixels
+
+
+class MemoryCache(Cache):
+    """An LRU of at most `max_bytes` in this process. A pickled copy starts empty."""
+
+    def __init__(self, max_bytes: int = 512 * 2**20) -> None:
+        if isinstance(max_bytes, bool) or not isinstance(max_bytes, int) or max_bytes < 1:
+            raise OptionError(f"max_bytes must be a positive integer, got {max_bytes!r}")
+        self._entries = Lru[Sealed](max_bytes)
+        self._lock = threading.Lock()
+        after_fork(self, MemoryCache._recover)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._entries.max_bytes,)
+
+    def __repr__(self) -> str:
+        return f"MemoryCache(max_bytes={self._entries.max_bytes})"
+
+    def get(self, keys: Sequence[str]) -> list[Pixels | None]:
+        with self._lock:
+            found = [self._entries.get(key) for key in keys]
+        return [None if sealed is None else np.asarray(sealed) for sealed in found]
+
+    def put(self, items: Mapping[str, Pixels]) -> None:
+        check_items(items)
+        for key, array in items.items():
+            cost = array.nbytes + ENTRY_OVERHEAD
+            needs_copy = cost <= self._entries.max_bytes and not is_sealed(array)
+            # Even a read-only array can be given another shape, so the entry has a view of its own.
+            sealed = Sealed(array.copy() if needs_copy else array.view())
+            with self._lock:
+                self._entries.put(key, sealed, cost)
+
+    def _recover(self) -> None:
+        if self._lock.locked():  # by a thread that the fork left behind, maybe halfway through a change
+            self._entries.clear()
+            self._lock = threading.Lock()
