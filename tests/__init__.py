@@ -1,0 +1,1 @@
+"""mmproc's tests."""

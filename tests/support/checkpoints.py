@@ -1,0 +1,84 @@
+"""Builds tiny checkpoints with random weights, with no network, and keeps them between runs."""
+
+import hashlib
+import json
+import shutil
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+
+from filelock import FileLock
+
+from tests.support.families import CONTEXT, FAMILIES
+
+HERE = Path(__file__).parent
+NAMES = tuple(FAMILIES)
+
+
+@cache
+def tiny_checkpoint(name):
+    """The checkpoint's folder. Every test process shares it, so copy it before changing a file."""
+    sources = [HERE / f"{module}.py" for module in ("checkpoints", "families", "vocabulary")]
+    recipe = b"".join(path.read_bytes() for path in [*sources, *sorted(HERE.glob("templates/*"))])
+    key = hashlib.sha256(recipe + version("transformers").encode()).hexdigest()[:12]
+    folder = HERE.parents[1] / ".pytest_cache" / "checkpoints" / key / name
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.with_suffix(".lock")):
+        if not folder.exists():
+            draft = folder.with_suffix(".draft")
+            shutil.rmtree(draft, ignore_errors=True)
+            write_files(FAMILIES[name](), draft)
+            write_weights(draft)
+            draft.rename(folder)
+    return folder
+
+
+def write_files(family, folder):
+    from PIL import ImageFont
+
+    folder.mkdir()
+    family.tokenizer.save(str(folder / "tokenizer.json"))
+    shutil.copyfile(HERE / "templates" / f"{family.template}.jinja", folder / "chat_template.jinja")
+    family.files["config"]["dtype"] = "float32"
+    family.files["tokenizer_config"]["model_max_length"] = CONTEXT
+    for stem, content in family.files.items():
+        (folder / f"{stem}.json").write_text(json.dumps(content, indent=1))
+    if font := family.files.get("processor_config", {}).get("video_processor", {}).get("font"):
+        (folder / font).write_bytes(ImageFont.load_default(10).font_bytes)
+
+
+def write_weights(folder):
+    """Draw weights large enough that the picture and every position axis decide the next token."""
+    import torch
+    from transformers import AutoConfig, AutoModelForImageTextToText
+
+    settings = json.loads((folder / "config.json").read_text())
+    config = AutoConfig.from_pretrained(folder)
+    config.tie_word_embeddings = settings["tie_word_embeddings"]
+    with torch.random.fork_rng(devices=[]):
+        model = AutoModelForImageTextToText.from_config(config).requires_grad_(False)
+
+    random = torch.Generator().manual_seed(0)
+    for name, weight in sorted(model.named_parameters()):
+        weight.normal_(generator=random)
+        if weight.ndim == 1 and name.endswith("_model.norm.weight"):
+            weight *= 0.3  # of both signs: with tied embeddings, a positive scale echoes the last token
+        elif weight.ndim == 1:
+            weight.mul_(0.1).add_(name.endswith("weight"))
+        elif "embed_tokens" not in name and "lm_head" not in name:
+            fan_in = weight.shape[-1] if weight.ndim == 3 else weight[0].numel()
+            weight /= fan_in**0.5
+        if "self_attn" in name and ("language_model" in name or "text_model" in name):
+            weight *= 2  # sharp attention, Qwen3's query and key norms included
+
+    # As in a trained model, media markers and ids past the tokenizer's end are not likely answers.
+    tokenizer = json.loads((folder / "tokenizer.json").read_text(encoding="utf-8"))
+    head = model.get_output_embeddings().weight
+    head[tokenizer["added_tokens"][-1]["id"] + 1 :] *= 0.1
+    head[
+        [i for key, i in settings.items() if key.startswith(("image_", "video_", "vision_s", "vision_e"))]
+    ] *= 0.1
+
+    model.save_pretrained(folder / "saved")  # apart, since it also writes configs in its own layout
+    (folder / "saved" / "model.safetensors").rename(folder / "model.safetensors")
+    shutil.rmtree(folder / "saved")
