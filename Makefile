@@ -1,0 +1,34 @@
+# Every target sets up what it needs in .venv. Choose the interpreter with `make PYTHON=python3.12 ...`.
+PYTHON ?= python3
+BIN := .venv/bin
+SOURCES := .ci/constraints.txt pyproject.toml setup.py $(shell find mmproc -name '*.[ch]')
+DEMO_MODEL := HuggingFaceTB/SmolVLM2-256M-Video-Instruct
+
+.PHONY: demo test lint bench asan
+
+demo: .venv/has-torch
+	$(BIN)/mmproc generate --model $(DEMO_MODEL) --mm-processor-kwargs '{"do_image_splitting": false}' \
+		--image samples/media/cat.jpg "Describe this image in one sentence."
+
+test: .venv/has-dev
+	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+
+lint: .venv/has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/has-bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+asan: .venv/has-dev
+	$(BIN)/pytest tests/kernel -k sanitizer
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# Installs the extra named by the stem. pip byte-compiles what it installs, which keeps importing torch
+# quick even where PYTHONDONTWRITEBYTECODE is set.
+.venv/has-%: $(SOURCES) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --constraint .ci/constraints.txt --editable '.[$*]'
+	touch $@
