@@ -1,0 +1,31 @@
+"""The C extension built from native/. Bad sizes, strides and types raise ValueError."""
+
+from collections.abc import Sequence
+from typing import NewType
+
+import numpy as np
+from numpy.typing import NDArray
+
+Axis = NewType("Axis", object)
+
+def has_avx2() -> bool: ...
+def axis(in_size: int, out_size: int, filter: int, /) -> Axis: ...
+def resize(
+    image: NDArray[np.uint8],
+    out: NDArray[np.uint8],
+    vertical: Axis | None,
+    horizontal: Axis | None,
+    avx2: bool,
+    /,
+) -> None: ...
+def patchify(
+    frames: NDArray[np.uint8],
+    out: NDArray[np.float32],
+    patch_size: int,
+    block_size: int,
+    temporal_size: int,
+    mean: Sequence[float],
+    std: Sequence[float],
+    avx2: bool,
+    /,
+) -> None: ...
