@@ -14,6 +14,10 @@ class OptionError(MMProcError, ValueError):
     """An option is unknown, of the wrong type, out of range, or contradicts another."""
 
 
+class OptionWarning(UserWarning):
+    """An option is valid, but has no effect beside the others."""
+
+
 class RequestError(MMProcError, ValueError):
     """The messages or the request are malformed, or the model cannot take them."""
 

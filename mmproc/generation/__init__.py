@@ -1,0 +1,1 @@
+"""Continuous batching over transformers' model classes. `config` and `results` need no torch."""
