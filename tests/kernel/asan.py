@@ -1,6 +1,6 @@
-"""Run the kernel's tests under AddressSanitizer and UBSan: `python tests/kernel/asan.py`. Needs Linux and GCC.
+"""Run the kernel's tests under AddressSanitizer and UBSan: `python tests/kernel/asan.py`.
 
-The instrumented build goes to a temporary folder, so the installed one stays as it is.
+It needs Linux and GCC. The instrumented build goes to a temporary folder, and the installed one stays.
 """
 
 import os

@@ -1,0 +1,1 @@
+"""mmproc beside its peers. Run `python -m benchmarks --help` from the repository root."""
