@@ -22,7 +22,7 @@ bench: .venv/has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
 asan: .venv/has-dev
-	$(BIN)/pytest tests/kernel -k sanitizer
+	$(BIN)/python tests/kernel/asan.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
