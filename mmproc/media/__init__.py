@@ -1,0 +1,28 @@
+"""Images and videos from any source, as a viewer shows them.
+
+Reading has three steps, so that a caller can stop early: `open_source` finds the bytes, `open_image` and
+`open_video` read headers, and their readers decode. Each decoder and the HTTP client load on first use.
+"""
+
+from mmproc.media.image import ImageReader, open_image
+from mmproc.media.load import Video, load_image, load_video
+from mmproc.media.options import DecodeOptions
+from mmproc.media.policy import MediaPolicy
+from mmproc.media.resolve import is_remote, open_source
+from mmproc.media.sources import Source
+from mmproc.media.video import VideoReader, open_video
+
+__all__ = [
+    "DecodeOptions",
+    "ImageReader",
+    "MediaPolicy",
+    "Source",
+    "Video",
+    "VideoReader",
+    "is_remote",
+    "load_image",
+    "load_video",
+    "open_image",
+    "open_source",
+    "open_video",
+]

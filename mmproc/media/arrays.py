@@ -1,0 +1,93 @@
+"""From samples of any layout, depth and opacity to (H, W, 3) uint8."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mmproc.errors import DecodeError
+from mmproc.media.options import Colour
+
+Pixels = NDArray[np.uint8]
+Size = tuple[int, int]  # width, height
+Levels = tuple[float, float]  # the samples that stand for black and for white
+
+_CHANNELS = (1, 3, 4)
+_STRIP_SAMPLES = 1 << 18
+
+
+def channels_last(array: NDArray[Any], *, video: bool = False) -> NDArray[Any]:
+    """A (H, W, C) view of an image, or a (T, H, W, C) view of a video. An unclear layout is refused."""
+    t = "T, " if video else ""
+    shape = array.shape[video:]
+    if array.size and len(shape) == 2 and not (video and shape[-1] in _CHANNELS):
+        return array[..., None]
+    if array.size and len(shape) == 3:
+        first, last = shape[0], shape[-1]
+        if first not in _CHANNELS and last <= 4:
+            return array
+        if first in _CHANNELS and last not in _CHANNELS:
+            return np.moveaxis(array, -3, -1)
+        if last == 3 and first != 3:
+            return array
+        if first in _CHANNELS:
+            raise DecodeError(
+                f"the layout is ambiguous: it could be ({t}H, W, C) or ({t}C, H, W); pass PIL images instead"
+            )
+    raise DecodeError(
+        f"{'a video' if video else 'an image'} must be a non-empty array of shape ({t}H, W, C), "
+        f"({t}C, H, W) or ({t}H, W), with 1, 3 or 4 channels"
+    )
+
+
+def find_levels(samples: NDArray[Any]) -> Levels:
+    """The range that samples use. Where their type does not tell, it is the usual range that holds them."""
+    kind = samples.dtype.kind
+    if kind == "b":
+        return 0, 1
+    if kind == "u" and samples.itemsize <= 2:
+        return 0, 256**samples.itemsize - 1
+    low, high = float(samples.min()), float(samples.max())
+    if not np.isfinite([low, high]).all():
+        finite = samples[np.isfinite(samples)]
+        low, high = float(finite.min(initial=0)), float(finite.max(initial=0))
+    if kind == "f":
+        if low >= -0.1 and high <= 1.1:  # filters overshoot a little
+            return 0, 1
+        if low >= -25 and 16 < high <= 280:
+            return 0, 255
+    elif low >= 0 and high <= 65535:
+        return 0, 255 if high <= 255 else 65535
+    return min(low, 0), max(high, 0)
+
+
+def to_8_bits(samples: NDArray[Any], levels: Levels | None = None) -> Pixels:
+    if samples.dtype == np.uint8:
+        return samples
+    black, white = levels or find_levels(samples)
+    out = np.empty(samples.shape, np.uint8)
+    rows = max(_STRIP_SAMPLES // samples[0].size, 1)
+    for top in range(0, len(samples), rows):
+        strip = (samples[top : top + rows].astype(np.float64) - black) * (255 / (white - black))
+        out[top : top + rows] = np.rint(np.nan_to_num(strip, copy=False).clip(0, 255))
+    return out
+
+
+def to_rgb(pixels: Pixels, background: Colour) -> Pixels:
+    """A new RGB array from (H, W, C) grey, grey and alpha, RGB or RGBA."""
+    height, width, channels = pixels.shape
+    if channels == 3 and pixels.strides[2] == 1:
+        return pixels.copy()
+    out = np.empty((height, width, 3), np.uint8)
+    rows = max(_STRIP_SAMPLES // (width * channels), 1)
+    for top in range(0, height, rows):
+        strip = pixels[top : top + rows]
+        alpha = strip[..., -1].astype(np.uint16) if channels in (2, 4) else None
+        for channel, behind in enumerate(background):
+            plane: NDArray[Any] = strip[..., channel if channels >= 3 else 0]
+            if alpha is not None and alpha.min() < 255:
+                plane = (plane * alpha + behind * (255 - alpha) + 127) // 255
+            out[top : top + rows, :, channel] = plane
+    return out

@@ -1,0 +1,78 @@
+"""Opening a video file with FFmpeg, confined to that one file."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, BinaryIO
+
+import av
+from av.container import InputContainer
+from av.stream import Disposition
+from av.video.stream import VideoStream
+
+from mmproc.errors import DecodeError
+from mmproc.limits import Limits
+from mmproc.media.formats import HEAD_BYTES, identify, mismatch
+from mmproc.media.sources import Encoded
+
+# Formats that hold their own frames. Playlists and concat lists, which name other files, are not among them.
+_DEMUXERS = (
+    "mov,matroska,mpegts,avi,gif,apng,flv,mpeg,mpegvideo,asf,ogg,mxf,nut,dv,rm,ivf,obu,h264,hevc,m4v,"
+    "yuv4mpegpipe,mp3,wav,flac,aac"
+)
+_NOT_THE_FILM = Disposition.attached_pic | Disposition.timed_thumbnails
+_STILL_CODECS = ("mjpeg", "png", "bmp")
+
+
+class _NamelessFile:
+    """Hides the name, so that the format comes from the content."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self.read, self.tell = file, file.read, file.tell
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        try:
+            return self._file.seek(offset, whence)
+        except (OSError, OverflowError, ValueError):  # an offset from a damaged index
+            return -1
+
+
+def decoder_options(limits: Limits) -> dict[str, str]:
+    """Keeps a decoder from allocating a frame far past the limit. It counts padding, hence the slack."""
+    pixels = min(limits.max_frame_pixels, limits.max_image_pixels, 1 << 29)
+    return {"max_pixels": str(int(pixels * 1.25) + (1 << 18))}
+
+
+@contextmanager
+def open_container(source: Encoded, options: dict[str, str]) -> Iterator[InputContainer]:
+    with source.open() as file:
+        options = {"format_whitelist": _DEMUXERS, "protocol_whitelist": "none", **options}
+        nameless: Any = _NamelessFile(file)
+        try:
+            container = av.open(
+                nameless, "r", options=options, metadata_errors="replace", buffer_size=1 << 16
+            )
+        except av.FFmpegError as error:
+            file.seek(0)
+            if identify(head := file.read(HEAD_BYTES)) in ("a video", "GIF"):
+                raise DecodeError(f"the video is truncated or damaged ({error.strerror})") from None
+            raise DecodeError(mismatch(head, "a video")) from None
+        with container:
+            yield container
+
+
+def video_streams(container: InputContainer) -> list[VideoStream]:
+    """The streams that may be the film, likeliest first."""
+    streams = [stream for stream in container.streams.video if not stream.disposition & _NOT_THE_FILM]
+    if not streams:
+        only_audio = ", only audio" if container.streams.audio else ""
+        raise DecodeError(f"the file has no video stream{only_audio}")
+    streams = [stream for stream in streams if stream.codec_context is not None]
+    if not streams:
+        raise DecodeError("FFmpeg has no decoder for the video's codec")
+    return sorted(
+        streams,
+        key=lambda s: (s.codec_context.name in _STILL_CODECS, not s.disposition & Disposition.default),
+    )

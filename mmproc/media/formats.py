@@ -1,0 +1,45 @@
+"""What a file is, told by its first bytes."""
+
+from __future__ import annotations
+
+import re
+
+HEAD_BYTES = 64
+
+_SIGNATURES = {
+    "JPEG": rb"\xff\xd8\xff",
+    "PNG": rb"\x89PNG\r\n\x1a\n",
+    "WebP": rb"RIFF....WEBP",
+    "GIF": rb"GIF8[79]a",
+    "TIFF": rb"II[*+]\0|MM\0[*+]",
+    "BMP": rb"BM.{12}[\x0c\x28\x34\x38\x40\x6c\x7c]\0\0\0",
+    "AVIF": rb"....ftyp(....){0,8}avi[fs]",
+    "HEIC": rb"....ftyp(hei[cxms]|hev[cxms]|m[is]f1)",
+    "JPEG 2000": rb"\xff\x4f\xff\x51|\0\0\0\x0cjP  ",
+    "PNM": rb"P[1-6f]\s",
+    "ICO": rb"\0\0\x01\0[^\0]\0",
+    "QOI": rb"qoif",
+    "a video": rb"....(ftyp|moov|mdat)|\x1a\x45\xdf\xa3|RIFF....AVI |FLV\x01",
+    "a PDF": rb"%PDF",
+    "an SVG drawing": rb"\s*<svg",
+    "a JPEG XL image": rb"\xff\x0a|\0\0\0\x0cJXL ",
+    "a web page or XML": rb"(\xef\xbb\xbf)?\s*<[!?a-zA-Z]",
+    "a playlist": rb"#EXTM3U|ffconcat",
+    "a Git LFS pointer": rb"version https://git-lfs",
+    "a ZIP archive": rb"PK\x03\x04",
+}
+_PATTERNS = {name: re.compile(signature, re.DOTALL) for name, signature in _SIGNATURES.items()}
+
+
+def identify(head: bytes) -> str | None:
+    """The name of an image format, or a phrase for a file that is often mistaken for media."""
+    return next((name for name, pattern in _PATTERNS.items() if pattern.match(head)), None)
+
+
+def mismatch(head: bytes, wanted: str) -> str:
+    """Why a file that begins with `head` is not `wanted`."""
+    if not head:
+        return "the file is empty"
+    if (found := identify(head)) is None:
+        return f"not {wanted} in a supported format"
+    return f"not {wanted} in a supported format: it is {found if found[0] == 'a' else f'an image ({found})'}"

@@ -1,0 +1,58 @@
+"""The eight ways in which a picture can be stored turned or mirrored, numbered as in EXIF."""
+
+from __future__ import annotations
+
+import re
+import struct
+from contextlib import suppress
+
+import numpy as np
+
+from mmproc.media.arrays import Pixels, Size
+
+_TAG = 0x0112
+_XMP = re.compile(rb"tiff:Orientation(?:=[\"']|>)([1-8])")
+_INTEGERS = {1: "B", 3: "H", 4: "I"}
+_TILE = 128
+
+
+def find_orientation(exif: bytes | None, xmp: bytes | None) -> int:
+    """The orientation in an EXIF block, or failing that in XMP. Damaged metadata counts as none."""
+    with suppress(struct.error, KeyError):
+        tiff = (exif or b"").removeprefix(b"Exif\0\0").removeprefix(b"Exif\0\0")
+        order = {b"II": "<", b"MM": ">"}[tiff[:2]]
+        (start,) = struct.unpack_from(order + "I", tiff, 4)
+        (count,) = struct.unpack_from(order + "H", tiff, start)
+        for offset in range(start + 2, start + 2 + 12 * count, 12):
+            tag, kind = struct.unpack_from(order + "HH", tiff, offset)
+            if tag == _TAG:
+                value: int = struct.unpack_from(order + _INTEGERS[kind], tiff, offset + 8)[0]
+                return value if 1 <= value <= 8 else 1
+    return int(found[1]) if xmp and (found := _XMP.search(xmp)) else 1
+
+
+def matrix_orientation(matrix: bytes) -> int:
+    """The orientation nearest to a video's 3x3 display matrix."""
+    a, b, _, c, d = struct.unpack_from("=5i", matrix)
+    if abs(a) + abs(d) >= abs(b) + abs(c):
+        return {(False, False): 1, (True, False): 2, (True, True): 3, (False, True): 4}[a < 0, d < 0]
+    return {(False, False): 5, (False, True): 6, (True, True): 7, (True, False): 8}[b < 0, c < 0]
+
+
+def turned(size: Size, orientation: int) -> Size:
+    """The upright size of a stored size, or the reverse."""
+    return (size[1], size[0]) if orientation >= 5 else size
+
+
+def upright(pixels: Pixels, orientation: int) -> Pixels:
+    if orientation == 1:
+        return pixels
+    # NumPy moves whole pixels several times faster than it loops over three channels.
+    view = pixels.view("V3")[..., 0]
+    view = view.T if orientation >= 5 else view
+    view = view[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
+    out = np.empty((*view.shape, 3), np.uint8)
+    step = _TILE if orientation >= 5 else view.shape[1]  # keeps the rows being read in cache
+    for left in range(0, view.shape[1], step):
+        out.view("V3")[:, left : left + step, 0] = view[:, left : left + step]
+    return out

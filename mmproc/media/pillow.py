@@ -1,0 +1,158 @@
+"""Every other image format, and PIL images that the caller made."""
+
+from __future__ import annotations
+
+import io
+import os
+import threading
+from contextlib import suppress
+from functools import cached_property
+from importlib import import_module
+from typing import Any, BinaryIO
+
+import numpy as np
+from blake3 import blake3
+from PIL import Image
+
+from mmproc.errors import DecodeError, LimitError, MissingDependencyError, OptionError
+from mmproc.limits import Limits
+from mmproc.media.arrays import Pixels, Size
+from mmproc.media.colour import flatten, sample_levels
+from mmproc.media.formats import HEAD_BYTES, identify, mismatch
+from mmproc.media.image import Picture
+from mmproc.media.options import DecodeOptions
+from mmproc.media.orientation import find_orientation, turned
+from mmproc.media.png import png_orientation
+from mmproc.media.sources import Encoded, Source
+
+# Opening by class keeps out formats that run other programs, and leaves the pixel limit to `Limits`.
+_OPENERS = {
+    "JPEG": "PIL.JpegImagePlugin.jpeg_factory",
+    "PNG": "PIL.PngImagePlugin.PngImageFile",
+    "WebP": "PIL.WebPImagePlugin.WebPImageFile",
+    "GIF": "PIL.GifImagePlugin.GifImageFile",
+    "TIFF": "PIL.TiffImagePlugin.TiffImageFile",
+    "BMP": "PIL.BmpImagePlugin.BmpImageFile",
+    "AVIF": "PIL.AvifImagePlugin.AvifImageFile",
+    "HEIC": "pillow_heif.HeifImageFile",
+    "JPEG 2000": "PIL.Jpeg2KImagePlugin.Jpeg2KImageFile",
+    "PNM": "PIL.PpmImagePlugin.PpmImageFile",
+    "ICO": "PIL.IcoImagePlugin.IcoImageFile",
+    "QOI": "PIL.QoiImagePlugin.QoiImageFile",
+}
+_ORIENTATION_TAG = 0x0112
+
+_lazy_loading = threading.RLock()  # a PIL image reads its file on first use, which two threads must not share
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_lazy_loading.acquire,
+        after_in_parent=_lazy_loading.release,
+        after_in_child=_lazy_loading._at_fork_reinit,  # type: ignore[attr-defined]
+    )
+
+
+def open_file(file: BinaryIO, page: int = 0) -> Any:
+    """A PIL image that has read its headers."""
+    file.seek(0)
+    head = file.read(HEAD_BYTES)
+    if (kind := identify(head)) not in _OPENERS:
+        raise DecodeError(mismatch(head, "an image"))
+    module, _, name = _OPENERS[kind].rpartition(".")
+    try:
+        opener = getattr(import_module(module), name)
+    except ImportError:
+        if kind != "HEIC":
+            raise
+        raise MissingDependencyError("HEIC images need the extra heif: pip install 'mmproc[heif]'") from None
+    file.seek(0)
+    try:
+        image = opener(file)
+        if page:
+            if page >= (count := getattr(image, "n_frames", 1)):
+                raise OptionError(f"there is no page {page}: the file has {count}, counted from 0")
+            image.seek(page)
+    except Image.DecompressionBombError as error:
+        raise LimitError(f"too many pixels for PIL.Image.MAX_IMAGE_PIXELS: {error}") from None
+    return image
+
+
+def decode_bytes(data: bytes, options: DecodeOptions, page: int = 0) -> Pixels:
+    """The pixels as stored, except that a TIFF comes upright."""
+    file = io.BytesIO(data)
+    image = open_file(file, page)
+    read = getattr(image, "load_read", file.read) if image.format == "PNG" else file.read
+
+    def read_or_refuse(count: int) -> bytes:
+        if chunk := read(count):
+            return chunk
+        raise DecodeError(f"the {image.format} is truncated: its data ends early")
+
+    if image.format not in ("WEBP", "AVIF", "HEIF"):  # these decode in one step, and check for themselves
+        image.load_read = read_or_refuse  # whatever another library set LOAD_TRUNCATED_IMAGES to
+    if image.format == "TIFF":  # would check Pillow's own pixel limit when it allocates
+        image.im = Image.new(image.mode, _stored_tiff_size(image), None).im
+    image.load()
+    return flatten(image, options)
+
+
+def _stored_tiff_size(image: Any) -> Size:
+    return image.tag_v2[256], image.tag_v2[257]
+
+
+def _geometry(image: Any) -> tuple[Size, int]:
+    """The size that loading will give, and the orientation that is then left to apply."""
+    unloaded = bool(getattr(image, "tile", None))
+    if image.format == "TIFF" and unloaded:  # Pillow turns these itself
+        orientation = image.getexif().get(_ORIENTATION_TAG)
+        return turned(_stored_tiff_size(image), orientation if orientation in range(1, 9) else 1), 1
+    if image.format == "PNG" and unloaded and image.fp:
+        return image.size, png_orientation(image.fp)
+    xmp = image.info.get("xmp") or image.info.get("XML:com.adobe.xmp")
+    return image.size, find_orientation(image.info.get("exif"), xmp.encode() if isinstance(xmp, str) else xmp)
+
+
+class PillowPicture(Picture):
+    def __init__(self, source: Encoded, file: BinaryIO, limits: Limits, page: int) -> None:
+        self._source, self._page = source, page
+        if page:  # reaching a page of an animation decodes those before it
+            limits.check_pixels(*open_file(file).size)
+        self.size, self.orientation = _geometry(open_file(file, page))
+
+    def decode(self, options: DecodeOptions, at_least: Size | None) -> Pixels:
+        return decode_bytes(self._source.read(), options, self._page)
+
+
+class PillowSource(Source, Picture):
+    """The caller's image, at the frame it is on."""
+
+    def __init__(self, image: Image.Image) -> None:
+        self.name, self._image = f"PIL image of {image.width}x{image.height}", image
+        with self.reading(), _lazy_loading:
+            self.size, self.orientation = _geometry(image)
+            if not getattr(image, "tile", None) or image.format not in ("TIFF", "PNG"):
+                with suppress(Exception):  # the caller may have edited the parsed EXIF
+                    orientation = image.getexif().get(_ORIENTATION_TAG, self.orientation)
+                    self.orientation = orientation if orientation in range(1, 9) else 1
+
+    @cached_property
+    def _loaded(self) -> Image.Image:
+        with _lazy_loading:
+            if getattr(self._image, "tile", None) and getattr(self._image, "fp", True) is None:
+                raise DecodeError("its file was closed before its pixels were loaded")
+            self._image.load()
+        return self._image
+
+    def digest(self) -> bytes:
+        with self.reading():
+            image = self._loaded
+            palette = image.getpalette("RGBA") if image.mode in ("P", "PA") else None
+            notes = [image.info.get(key) for key in ("transparency", "icc_profile")]
+            header = ("PIL", image.mode, image.size, self.orientation, palette, notes, sample_levels(image))
+            return blake3(repr(header).encode()).update(image.tobytes()).digest()
+
+    def decode(self, options: DecodeOptions, at_least: Size | None) -> Pixels:
+        return flatten(self._loaded, options)
+
+
+def stretch(pixels: Pixels, size: Size) -> Pixels:
+    return np.array(Image.fromarray(pixels).resize(size, Image.Resampling.BICUBIC))

@@ -1,0 +1,48 @@
+"""The default video backend."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from contextlib import closing
+from typing import cast
+
+import av
+from av.video.reformatter import VideoReformatter
+
+from mmproc.limits import Limits
+from mmproc.media.arrays import Pixels, Size, to_rgb
+from mmproc.media.options import DecodeOptions
+from mmproc.media.orientation import turned, upright
+from mmproc.media.seeking import decode_frames
+from mmproc.media.sources import Encoded
+from mmproc.media.track import read_track
+from mmproc.media.video import VideoReader
+
+
+class PyAVReader(VideoReader):
+    _source: Encoded
+
+    def __init__(self, source: Encoded, options: DecodeOptions, limits: Limits) -> None:
+        super().__init__(source, options, limits)
+        self._track = track = read_track(source, limits)
+        self.size, self.timing = turned(track.size, track.orientation), track.timing
+
+    def _decode(self, indices: list[int], size: Size | None, threads: int) -> Generator[Pixels]:
+        track, reformatter = self._track, VideoReformatter()
+        stored_size = turned(size or self.size, track.orientation)
+        with closing(decode_frames(self._source, track, indices, self._limits, threads)) as frames:
+            for frame in frames:
+                yield upright(self._convert(frame, stored_size, reformatter), track.orientation)
+
+    def _convert(self, frame: av.VideoFrame, size: Size, reformatter: VideoReformatter) -> Pixels:
+        clear = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
+        converted = reformatter.reformat(
+            frame,
+            *size,
+            format="rgba" if clear else "rgb24",
+            interpolation="BILINEAR" if size == (frame.width, frame.height) else "BICUBIC",
+            threads=1,
+        )
+        pixels = cast(Pixels, converted.to_ndarray())
+        # A frame that was RGB already is still the decoder's, which may draw the next one on it.
+        return to_rgb(pixels, self._options.background) if clear or converted is frame else pixels

@@ -1,0 +1,99 @@
+"""Whether a video file holds all the bytes that its container promises.
+
+FFmpeg plays what there is of a cut file and reports a normal end, so the sizes are compared here.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable
+from typing import BinaryIO
+
+_MAX_STEPS = 1_000_000
+
+
+def is_cut_short(file: BinaryIO, size: int, demuxer: str) -> bool:
+    check = _CHECKS.get(demuxer.partition(",")[0])
+    return check is not None and check(file, size)
+
+
+def _read(file: BinaryIO, position: int, count: int) -> bytes:
+    file.seek(max(position, 0))
+    return file.read(count)
+
+
+def _mp4(file: BinaryIO, size: int) -> bool:
+    position, kind = 0, b""
+    for _ in range(_MAX_STEPS):
+        if position + 8 > size:
+            return kind == b"moof"  # a fragment's index with no data behind it
+        length, kind, long_length = struct.unpack(">I4sQ", _read(file, position, 16).ljust(16, b"\xff"))
+        length = long_length if length == 1 else length
+        if length < 8:
+            break
+        position += length
+        if position > size:
+            return kind in (b"mdat", b"moov", b"moof")  # anything else is a maker's trailer
+    return False
+
+
+def _matroska(file: BinaryIO, size: int) -> bool:
+    position = 0
+    for _ in range(_MAX_STEPS):
+        if position >= size:
+            return position > size
+        head = _read(file, position, 12).ljust(12, b"\x80")
+        id_length = 9 - head[0].bit_length()
+        if id_length > 4 or (width := 9 - head[id_length].bit_length()) > 8:
+            break
+        unknown = (1 << 7 * width) - 1
+        length = int.from_bytes(head[id_length : id_length + width]) & unknown
+        position += id_length + width
+        if length != unknown:  # a live recording states no sizes, so its children are walked
+            position += length
+            if head.startswith(b"\x18\x53\x80\x67") and length:  # the segment, which holds everything
+                return position > size
+    return False
+
+
+def _avi(file: BinaryIO, size: int) -> bool:
+    position = 0
+    while (head := _read(file, position, 8)).startswith(b"RIFF"):
+        length = int.from_bytes(head[4:], "little")
+        if length == 0xFFFFFFFF:  # written to a pipe
+            break
+        position += 8 + length
+    return position > size
+
+
+def _transport_stream(file: BinaryIO, size: int) -> bool:
+    """The file must end on a whole packet, of any of the three packet sizes."""
+    tail = _read(file, size - 1024, 1024).rjust(1024, b"\x47")
+    layouts = ((188, 188), (192, 188), (204, 204))
+    return not any(all(tail[-last - i * step] == 0x47 for i in range(3)) for step, last in layouts)
+
+
+def _flv(file: BinaryIO, size: int) -> bool:
+    """The file must end with the length of its last tag."""
+    length = int.from_bytes(_read(file, size - 4, 4))
+    return int.from_bytes(_read(file, size - 4 - length + 1, 3)) != length - 11
+
+
+def _gif(file: BinaryIO, size: int) -> bool:
+    """The file must end with an empty block and the trailer."""
+    return not _read(file, size - 1024, 1024).rstrip(b"\0\r\n ").endswith(b"\0;")
+
+
+def _apng(file: BinaryIO, size: int) -> bool:
+    return b"IEND" not in _read(file, size - 1024, 1024)
+
+
+_CHECKS: dict[str, Callable[[BinaryIO, int], bool]] = {
+    "mov": _mp4,
+    "matroska": _matroska,
+    "avi": _avi,
+    "mpegts": _transport_stream,
+    "flv": _flv,
+    "gif": _gif,
+    "apng": _apng,
+}
