@@ -17,7 +17,6 @@ from mmproc.media.image import open_image
 from mmproc.media.options import WHITE, DecodeOptions, check_number
 from mmproc.media.policy import MediaPolicy
 from mmproc.media.resolve import open_source
-from mmproc.media.sources import Encoded
 from mmproc.media.timing import Timing
 from mmproc.media.video import open_video
 
@@ -99,7 +98,7 @@ def load_video(
 
     with open_source(source, _or_default("media_policy", media_policy, MediaPolicy), limits) as opened:
         source_fps = None
-        if not isinstance(opened, Encoded) and timestamps is None:
+        if opened.holds_frames and timestamps is None:
             source_fps, fps = fps, None
         if fps is not None and num_frames is not None:
             raise OptionError("give fps or num_frames, not both")

@@ -23,6 +23,8 @@ class Source(ABC):
     """Content that any thread may read until `close`. `name` is safe to print."""
 
     name: str
+    holds_frames = False
+    """Whether, as a video, it is bare frames with no times of their own."""
 
     @abstractmethod
     def digest(self) -> bytes:
@@ -179,6 +181,8 @@ def spool(chunks: Iterator[bytes], name: str) -> Encoded:
 
 
 class ArraySource(Source):
+    holds_frames = True
+
     def __init__(self, array: NDArray[Any]) -> None:
         self.name, self.array = f"array of shape {array.shape}", array
 
@@ -190,6 +194,8 @@ class ArraySource(Source):
 
 
 class FrameList(Source):
+    holds_frames = True
+
     def __init__(self, frames: Sequence[Source]) -> None:
         self.name, self.frames = f"list of {len(frames)} frames", frames
 
