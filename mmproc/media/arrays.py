@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmproc.errors import DecodeError
-from mmproc.media.options import Colour
+from mmproc.media import _pixels
+from mmproc.media.options import WHITE, Colour
 
 Pixels = NDArray[np.uint8]
 Size = tuple[int, int]  # width, height
@@ -75,19 +76,8 @@ def to_8_bits(samples: NDArray[Any], levels: Levels | None = None) -> Pixels:
     return out
 
 
-def to_rgb(pixels: Pixels, background: Colour) -> Pixels:
-    """A new RGB array from (H, W, C) grey, grey and alpha, RGB or RGBA."""
-    height, width, channels = pixels.shape
-    if channels == 3 and pixels.strides[2] == 1:
-        return pixels.copy()
-    out = np.empty((height, width, 3), np.uint8)
-    rows = max(_STRIP_SAMPLES // (width * channels), 1)
-    for top in range(0, height, rows):
-        strip = pixels[top : top + rows]
-        alpha = strip[..., -1].astype(np.uint16) if channels in (2, 4) else None
-        for channel, behind in enumerate(background):
-            plane: NDArray[Any] = strip[..., channel if channels >= 3 else 0]
-            if alpha is not None and alpha.min() < 255:
-                plane = (plane * alpha + behind * (255 - alpha) + 127) // 255
-            out[top : top + rows, :, channel] = plane
+def to_rgb(pixels: Pixels, background: Colour = WHITE) -> Pixels:
+    """A new RGB array from (H, W, C) grey, grey and alpha, RGB or RGBA of any strides."""
+    out = np.empty((*pixels.shape[:2], 3), np.uint8)
+    _pixels.flatten(pixels, out, background)
     return out

@@ -6,14 +6,11 @@ import re
 import struct
 from contextlib import suppress
 
-import numpy as np
-
-from mmproc.media.arrays import Pixels, Size
+from mmproc.media.arrays import Pixels, Size, to_rgb
 
 _TAG = 0x0112
 _XMP = re.compile(rb"tiff:Orientation(?:=[\"']|>)([1-8])")
 _INTEGERS = {1: "B", 3: "H", 4: "I"}
-_TILE = 128
 
 
 def find_orientation(exif: bytes | None, xmp: bytes | None) -> int:
@@ -47,12 +44,6 @@ def turned(size: Size, orientation: int) -> Size:
 def upright(pixels: Pixels, orientation: int) -> Pixels:
     if orientation == 1:
         return pixels
-    # NumPy moves whole pixels several times faster than it loops over three channels.
-    view = pixels.view("V3")[..., 0]
-    view = view.T if orientation >= 5 else view
-    view = view[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
-    out = np.empty((*view.shape, 3), np.uint8)
-    step = _TILE if orientation >= 5 else view.shape[1]  # keeps the rows being read in cache
-    for left in range(0, view.shape[1], step):
-        out.view("V3")[:, left : left + step, 0] = view[:, left : left + step]
-    return out
+    view = pixels.swapaxes(0, 1) if orientation >= 5 else pixels
+    down, across = (-1 if orientation in flips else 1 for flips in ((3, 4, 7, 8), (2, 3, 6, 7)))
+    return to_rgb(view[::down, ::across])
