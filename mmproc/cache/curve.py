@@ -14,6 +14,8 @@ from zmq.auth.thread import ThreadAuthenticator
 from mmproc.cache.endpoint import make_folders
 from mmproc.errors import CacheError, OptionError
 
+_DOMAIN = "mmproc"
+
 
 def write_keys(folder: Path) -> None:
     """Make the server's key pair and one for clients. Existing keys are never replaced."""
@@ -55,11 +57,11 @@ def guarded(socket: zmq.Socket[bytes], folder: Path) -> Iterator[None]:
     """Make `socket` admit only the clients whose public key is a `.key` file in `folder`."""
     socket.curve_publickey, socket.curve_secretkey = _read(folder / "server.key_secret")
     socket.curve_server = True
-    socket.zap_domain = b"mmproc"
+    socket.zap_domain = _DOMAIN.encode()
     admitted = _Admitted(folder)
     authenticator = ThreadAuthenticator(socket.context)
     authenticator.start()
-    authenticator.configure_curve_callback(credentials_provider=admitted)
+    authenticator.configure_curve_callback(_DOMAIN, admitted)
     try:
         yield
     finally:

@@ -47,8 +47,9 @@ class DiskTier:
         self.write_errors = 0
         self._folder = folder
         make_private_folder(folder)
+        self._lock = os.open(folder, os.O_RDONLY)
         try:
-            fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise CacheError(f"another cache server is using {folder}") from None
         found = []
@@ -112,6 +113,9 @@ class DiskTier:
     def clear(self) -> None:
         for name in list(self.files):
             self._remove(name)
+
+    def close(self) -> None:
+        os.close(self._lock)
 
     def _admit(self, name: str, size: int) -> bool:
         """Make room for a file, and say whether it fits."""

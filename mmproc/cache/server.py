@@ -43,13 +43,16 @@ def serve(
         # glibc raises this threshold, and its heap fragments to well past the bound.
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 128 * 2**10)
     with _stop_signals() as stop, listening(endpoint) as socket:
-        store = Store(max_bytes, open_disk(folder, max_disk_bytes) if folder else None)
+        disk = open_disk(folder, max_disk_bytes) if folder else None
+        store = Store(max_bytes, disk)
         poller = zmq.Poller()
         poller.register(socket, zmq.POLLIN)
         poller.register(stop, zmq.POLLIN)
         on_ready()
         while stop not in dict(poller.poll()):
             _answer(socket, store)
+        if disk:
+            disk.close()  # before the socket goes, which is the sign for a successor to start
 
 
 @contextmanager
