@@ -71,8 +71,5 @@ def new_socket(context: zmq.Context[zmq.Socket[bytes]], kind: int, endpoint: str
     socket.linger = 0
     socket.maxmsgsize = MAX_FRAME_BYTES
     socket.ipv6 = endpoint.startswith("tcp://[")
-    if endpoint.startswith("ipc://"):
-        socket.sndbuf = 4 * 2**20  # an image in a few writes; TCP sizes its own buffers
-    else:
-        socket.tcp_keepalive = 1
+    socket.tcp_keepalive = 1
     return socket

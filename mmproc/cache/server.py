@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import resource
 import signal
 import socket as sockets
 from collections.abc import Callable, Iterator
@@ -38,10 +39,7 @@ def serve(
     endpoint: Endpoint, max_bytes: int, folder: Path | None, max_disk_bytes: int, on_ready: Callable[[], None]
 ) -> None:
     """Answer requests until SIGTERM, SIGINT or SIGHUP."""
-    with suppress(AttributeError):
-        # Give each large entry a mapping of its own, which eviction returns to the system. Left to itself
-        # glibc raises this threshold, and its heap fragments to well past the bound.
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 128 * 2**10)
+    _tune_process()
     with _stop_signals() as stop, listening(endpoint) as socket:
         disk = open_disk(folder, max_disk_bytes) if folder else None
         store = Store(max_bytes, disk)
@@ -53,6 +51,16 @@ def serve(
             _answer(socket, store)
         if disk:
             disk.close()  # before the socket goes, which is the sign for a successor to start
+
+
+def _tune_process() -> None:
+    with suppress(AttributeError):
+        # Give each large entry a mapping of its own, which eviction returns to the system. Left to itself
+        # glibc raises this threshold, and its heap fragments to well past the bound.
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 128 * 2**10)
+    with suppress(ValueError, OSError):  # each thread of each client may hold a connection
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 @contextmanager
