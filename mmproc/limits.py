@@ -58,6 +58,10 @@ class Limits:
     def check_pixels(self, width: int, height: int) -> None:
         self.check("max_image_pixels", width * height, f"too many pixels in {width}x{height}")
 
+    def check_frame_pixels(self, width: int, height: int) -> None:
+        self.check_pixels(width, height)
+        self.check("max_frame_pixels", width * height, f"too many pixels in a frame of {width}x{height}")
+
     def check_decode_time(self, started: float) -> None:
         """Refuse work that began at `started`, by `time.monotonic`, if it has run too long."""
         if time.monotonic() - started > self.max_decode_seconds:

@@ -63,6 +63,10 @@ def open_container(source: Encoded, options: dict[str, str]) -> Iterator[InputCo
             yield container
 
 
+def demuxer_name(container: InputContainer) -> str:
+    return container.format.name.partition(",")[0]
+
+
 def video_streams(container: InputContainer) -> list[VideoStream]:
     """The streams that may be the film, likeliest first."""
     streams = [stream for stream in container.streams.video if not stream.disposition & _NOT_THE_FILM]

@@ -51,8 +51,8 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-def open_file(file: BinaryIO, page: int = 0) -> Any:
-    """A PIL image that has read its headers."""
+def open_file(file: BinaryIO, limits: Limits | None = None, page: int = 0) -> Any:
+    """A PIL image that has read its headers. `limits` are checked before a page is sought, which may decode."""
     file.seek(0)
     head = file.read(HEAD_BYTES)
     if (kind := identify(head)) not in _OPENERS:
@@ -67,6 +67,8 @@ def open_file(file: BinaryIO, page: int = 0) -> Any:
     file.seek(0)
     try:
         image = opener(file)
+        if limits:
+            limits.check_pixels(*image.size)
         if page:
             if page >= (count := getattr(image, "n_frames", 1)):
                 raise OptionError(f"there is no page {page}: the file has {count}, counted from 0")
@@ -79,7 +81,7 @@ def open_file(file: BinaryIO, page: int = 0) -> Any:
 def decode_bytes(data: bytes, options: DecodeOptions, page: int = 0) -> Pixels:
     """The pixels as stored, except that a TIFF comes upright."""
     file = io.BytesIO(data)
-    image = open_file(file, page)
+    image = open_file(file, page=page)
     read = getattr(image, "load_read", file.read) if image.format == "PNG" else file.read
 
     def read_or_refuse(count: int) -> bytes:
@@ -114,9 +116,7 @@ def _geometry(image: Any) -> tuple[Size, int]:
 class PillowPicture(Picture):
     def __init__(self, source: Encoded, file: BinaryIO, limits: Limits, page: int) -> None:
         self._source, self._page = source, page
-        if page:  # reaching a page of an animation decodes those before it
-            limits.check_pixels(*open_file(file).size)
-        self.size, self.orientation = _geometry(open_file(file, page))
+        self.size, self.orientation = _geometry(open_file(file, limits, page))
 
     def decode(self, options: DecodeOptions, at_least: Size | None) -> Pixels:
         return decode_bytes(self._source.read(), options, self._page)

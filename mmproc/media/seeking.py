@@ -18,7 +18,7 @@ from mmproc.errors import DecodeError
 from mmproc.limits import Limits
 from mmproc.media.container import decoder_options, open_container
 from mmproc.media.sources import Encoded
-from mmproc.media.track import Integers, Keyframe, Track, check_frame_size, packets
+from mmproc.media.track import Integers, Keyframe, Track, packets
 
 _MAX_REORDER = 16  # frames by which H.264 and HEVC may show a frame away from where it is stored
 _SEEK_BEYOND = 64  # packets; a shorter gap is read through
@@ -153,7 +153,7 @@ class _Decoder:
             for index, frame in self.count(run, frames) if self.track.counted else self.look_up(frames):
                 if frame.is_corrupt:
                     raise self.damaged(index, sure=careful and last is not None)
-                check_frame_size(frame.width, frame.height, self.limits)
+                self.limits.check_frame_pixels(frame.width, frame.height)
                 while wanted and wanted[0] <= index:
                     if (target := wanted.popleft()) == index:
                         yield frame

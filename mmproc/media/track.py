@@ -23,7 +23,7 @@ from numpy.typing import NDArray
 from mmproc.errors import DecodeError
 from mmproc.limits import Limits
 from mmproc.media.arrays import Size
-from mmproc.media.container import decoder_options, open_container, video_streams
+from mmproc.media.container import decoder_options, demuxer_name, open_container, video_streams
 from mmproc.media.orientation import matrix_orientation
 from mmproc.media.sources import Encoded
 from mmproc.media.timing import Timing
@@ -35,6 +35,8 @@ Packet = av.Packet
 _UNKNOWN = -(1 << 63)
 _CUT_SHORT = "the video is truncated: its data ends early"
 _FIRST_FRAME_WITHIN = 2000  # packets
+_VP8_SHOWN = 0x10
+_PLACEHOLDER_BYTES = 8  # Xvid marks some of its empty frames as keyframes
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,7 @@ def read_track(source: Encoded, limits: Limits) -> Track:
     while True:
         with open_container(source, decoder_options(limits)) as container:
             with source.open() as file:
-                if is_cut_short(file, source.size, container.format.name):
+                if is_cut_short(file, source.size, demuxer_name(container)):
                     raise DecodeError(_CUT_SHORT)
             streams = video_streams(container)
             _check_headers(source, streams[len(tracks)], limits)
@@ -87,18 +89,13 @@ def read_track(source: Encoded, limits: Limits) -> Track:
             return tracks[0]
 
 
-def check_frame_size(width: int, height: int, limits: Limits) -> None:
-    limits.check_pixels(width, height)
-    limits.check("max_frame_pixels", width * height, f"too many pixels in a frame of {width}x{height}")
-
-
 def _check_headers(source: Encoded, stream: VideoStream, limits: Limits) -> None:
-    check_frame_size(stream.width, stream.height, limits)
+    limits.check_frame_pixels(stream.width, stream.height)
     if not stream.width:  # a decoder that refuses a size also forgets it, so look again with none
         with open_container(source, {"codec_whitelist": "none"}) as container:
             for declared in container.streams.video:
                 if declared.index == stream.index:
-                    check_frame_size(declared.width, declared.height, limits)
+                    limits.check_frame_pixels(declared.width, declared.height)
     limits.check("max_source_frames", stream.frames, "too many frames in the file")
     if len(entries := stream.index_entries) and entries[-1].pos + entries[-1].size > source.size:
         raise DecodeError(_CUT_SHORT)
@@ -108,25 +105,25 @@ class _Scan:
     """One pass over a stream's packets."""
 
     def __init__(self, container: InputContainer, stream: VideoStream, limits: Limits) -> None:
-        self.stream, self.limits, self.demuxer = stream, limits, container.format.name
+        self.stream, self.limits, self.demuxer = stream, limits, demuxer_name(container)
         self.keyframes: list[Keyframe] = []
-        self.hidden: list[int] = []  # by an edit list
+        self.hidden: list[int] = []  # by an edit list, or by the codec
         self.first: av.VideoFrame | None = None
-        self.start = 0  # the keyframe behind the first frame
         stream.codec_context.thread_count = 1
         stream.codec_context.options = decoder_options(limits)
         started, stamps, position, cut = time.monotonic(), array("q"), -1, False
-        settings_changed = False
+        codec, can_start = stream.codec_context.name, True
         for position, packet in enumerate(packets(container, stream)):
             pts, dts, cut = packet.pts, packet.dts, packet.is_corrupt
             stamps.extend((_UNKNOWN if pts is None else pts, _UNKNOWN if dts is None else dts))
             stamps.append(packet.duration or 0)
-            if packet.is_discard:
+            if packet.is_discard or (codec == "vp8" and not memoryview(packet)[0] & _VP8_SHOWN):
                 self.hidden.append(position)
-            if packet.is_keyframe and not settings_changed:
+            if packet.is_keyframe and can_start and (codec != "mpeg4" or packet.size > _PLACEHOLDER_BYTES):
                 self.keyframes.append(Keyframe(position, pts, packet.pos, packet.size))
-                # A jump over this packet would lose the settings that it brings.
-                settings_changed = position > 0 and packet.has_sidedata("new_extradata")
+                # Animations draw on earlier frames, and a jump over new settings would lose them.
+                new_settings = position > 0 and packet.has_sidedata("new_extradata")
+                can_start = codec not in ("gif", "apng") and not new_settings
             if self.first is None and position < _FIRST_FRAME_WITHIN:
                 packet.pts = position
                 self.look_for_first_frame(packet)
@@ -152,7 +149,7 @@ class _Scan:
             raise DecodeError("the video has no frame that can be decoded")
         first, stream = self.first, self.stream
         width = max(round(first.width * (stream.sample_aspect_ratio or 1)), 1)
-        check_frame_size(max(width, first.width), first.height, self.limits)
+        self.limits.check_frame_pixels(max(width, first.width), first.height)
         matrix = first.side_data.get("DISPLAYMATRIX")
         rates = [float(rate) for rate in (stream.average_rate, stream.guessed_rate) if rate]
         tick = stream.time_base or Fraction(1)
@@ -167,7 +164,8 @@ class _Scan:
 
         positions = np.argsort(stamps, kind="stable")
         # What lies before the first frame that comes out refers to frames that were cut away.
-        positions = positions[np.flatnonzero(positions == self.first.pts)[0] :]
+        if not (counted and self.hidden):
+            positions = positions[np.flatnonzero(positions == first.pts)[0] :]
         positions = positions[~np.isin(positions, self.hidden)]
         times = (stamps[positions] - stamps[positions[0]]) * float(tick.numerator) / tick.denominator
         return Track(

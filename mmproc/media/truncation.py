@@ -13,7 +13,7 @@ _MAX_STEPS = 1_000_000
 
 
 def is_cut_short(file: BinaryIO, size: int, demuxer: str) -> bool:
-    check = _CHECKS.get(demuxer.partition(",")[0])
+    check = _CHECKS.get(demuxer)
     return check is not None and check(file, size)
 
 

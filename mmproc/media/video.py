@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 from mmproc.errors import DecodeError, OptionError, located
 from mmproc.limits import Limits
 from mmproc.media.arrays import Pixels, Size, channels_last, find_levels, to_8_bits, to_rgb
+from mmproc.media.formats import HEAD_BYTES, identify
 from mmproc.media.image import open_image
 from mmproc.media.options import DecodeOptions
 from mmproc.media.sources import ArraySource, Encoded, FrameList, Source
@@ -84,34 +85,35 @@ def open_video(
 ) -> VideoReader:
     """Read a video's headers. `fps` or `timestamps` give the times of a list or array of frames."""
     with source.reading():
-        if isinstance(source, FrameList | ArraySource):
-            kind = _ListReader if isinstance(source, FrameList) else _ArrayReader
-            return kind(source, options, limits, fps, timestamps)  # type: ignore[arg-type]
+        if isinstance(source, FrameList):
+            return _ListReader(source, options, limits, Timing.given(len(source.frames), fps, timestamps))
+        if isinstance(source, ArraySource):
+            count = len(channels_last(source.array, video=True))
+            limits.check("max_source_frames", count, "too many frames in the array")
+            return _ArrayReader(source, options, limits, Timing.given(count, fps, timestamps))
         if not isinstance(source, Encoded):
             raise DecodeError("one image is not a video; pass a list of frames")
         if fps is not None or timestamps is not None:
             raise OptionError("a video file has its own times; only a list or array of frames takes them")
+        with source.open() as file:
+            kind = identify(file.read(HEAD_BYTES))
         if options.video_backend == "decord":
             from mmproc.media.decord import DecordReader
 
             return DecordReader(source, options, limits)
+        if kind == "WebP":
+            from mmproc.media.animation import WebPReader
+
+            return WebPReader(source, options, limits)
         from mmproc.media.pyav import PyAVReader
 
         return PyAVReader(source, options, limits)
 
 
 class _ListReader(VideoReader):
-    def __init__(
-        self,
-        source: FrameList,
-        options: DecodeOptions,
-        limits: Limits,
-        fps: float | None,
-        timestamps: ArrayLike | None,
-    ) -> None:
+    def __init__(self, source: FrameList, options: DecodeOptions, limits: Limits, timing: Timing) -> None:
         super().__init__(source, options, limits)
-        self._frames = source.frames
-        self.timing = Timing.given(len(source.frames), fps, timestamps)
+        self._frames, self.timing = source.frames, timing
         with located("frame 0"):
             self.size = open_image(source.frames[0], options, limits).size
 
@@ -127,20 +129,12 @@ class _ListReader(VideoReader):
 
 
 class _ArrayReader(VideoReader):
-    def __init__(
-        self,
-        source: ArraySource,
-        options: DecodeOptions,
-        limits: Limits,
-        fps: float | None,
-        timestamps: ArrayLike | None,
-    ) -> None:
+    def __init__(self, source: ArraySource, options: DecodeOptions, limits: Limits, timing: Timing) -> None:
         super().__init__(source, options, limits)
         self._samples = channels_last(source.array, video=True)
-        count, height, width, _ = self._samples.shape
+        _, height, width, _ = self._samples.shape
         limits.check_pixels(width, height)
-        limits.check("max_source_frames", count, "too many frames in the array")
-        self.size, self.timing = (width, height), Timing.given(count, fps, timestamps)
+        self.size, self.timing = (width, height), timing
 
     def _decode(self, indices: list[int], size: Size | None, threads: int) -> Generator[Pixels]:
         levels = find_levels(self._samples)  # of the whole clip, so that a dark frame stays dark
