@@ -7,7 +7,8 @@ from setuptools import Extension, setup
 
 SOURCES = "mmproc/image_processors/native"
 # Fused multiply-adds would round the filter weights differently from one CPU to the next.
-UNIX_FLAGS = ["-std=c11", "-O3", "-ffp-contract=off", "-fvisibility=hidden"]
+# Python's own -fwrapv would keep the portable loops from being vectorised.
+UNIX_FLAGS = ["-std=c11", "-O3", "-ffp-contract=off", "-fno-wrapv", "-fvisibility=hidden"]
 WINDOWS = sys.platform == "win32"
 
 kernel = Extension(

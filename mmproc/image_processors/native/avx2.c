@@ -23,6 +23,9 @@ INLINE void store_lanes(uint8_t *low, uint8_t *high, Vector lanes) {
     _mm_storeu_si128((__m128i *)high, _mm256_extracti128_si256(lanes, 1));
 }
 
+/* The CPU's own prefetcher falls behind on many rows at once. The address need not be valid. */
+INLINE void prefetch(const uint8_t *base, size_t offset) { __builtin_prefetch((void *)((uintptr_t)base + offset)); }
+
 INLINE Vector weight_pair(const int16_t *weights) {
     int32_t pair;
     memcpy(&pair, weights, sizeof pair);
@@ -91,6 +94,7 @@ INLINE void resize_eight(const uint8_t *const *in, uint8_t *const *out, const Ax
         read_window(in, window, axis->in_size, pairs);
         for (; x < window.stop; x += GROUP) {
             Vector sums[3 * GROUP];
+            for (int y = 0; y < LANES; y++) prefetch(in[y], 3 * (axis->taps[x].first + WINDOW));
             for (int i = 0; i < GROUP; i++) {
                 Taps taps = axis->taps[x + i];
                 const Vector *pair = pairs + 3 * ((taps.first - window.left) >> 1);
@@ -137,31 +141,23 @@ static AVX2 void vertical(const uint8_t *const *rows, const int16_t *weights, in
     }
 }
 
-static AVX2 void normalize(const uint8_t *in, ptrdiff_t stride, const Layout *layout, float *out, size_t plane_stride) {
+static AVX2 void normalize(const uint8_t *in, ptrdiff_t stride, const Layout *layout, int channel, float *out) {
     int side = layout->patch_size;
     if (side < LANES) {
-        PORTABLE.normalize(in, stride, layout, out, plane_stride);
+        PORTABLE.normalize(in, stride, layout, channel, out);
         return;
     }
-    /* Eight pixels are loaded as bytes 0-15 and 8-23. A byte with its top bit set selects zero. */
-    const Vector red = _mm256_or_si256(_mm256_setr_epi32(0, 3, 6, 9, 4, 7, 10, 13), _mm256_set1_epi32(~0xff));
-    Vector channel[3];
-    __m256 mean[3], std[3];
-    for (int c = 0; c < 3; c++) {
-        channel[c] = _mm256_add_epi32(red, _mm256_set1_epi32(c));
-        mean[c] = _mm256_set1_ps(layout->mean[c]);
-        std[c] = _mm256_set1_ps(layout->std[c]);
-    }
+    /* Eight pixels are loaded as bytes 0-15 and 8-23. An index with its top bit set selects zero. */
+    Vector pick = _mm256_add_epi32(_mm256_setr_epi32(0, 3, 6, 9, 4, 7, 10, 13), _mm256_set1_epi32(~0xff | channel));
+    __m256 mean = _mm256_set1_ps(layout->mean[channel]), std = _mm256_set1_ps(layout->std[channel]);
     for (int y = 0; y < side; y++, out += side)
         for (int next = 0; next < side; next += LANES) {
             int x = MIN(next, side - LANES);
             const uint8_t *pixels = in + y * stride + 3 * x;
-            Vector bytes = load_lanes(pixels, pixels + 8);
-            for (int c = 0; c < 3; c++) {
-                __m256 levels = _mm256_cvtepi32_ps(_mm256_shuffle_epi8(bytes, channel[c]));
-                /* Multiplying by a reciprocal would differ from transformers in the last bit. */
-                _mm256_storeu_ps(out + c * plane_stride + x, _mm256_div_ps(_mm256_sub_ps(levels, mean[c]), std[c]));
-            }
+            prefetch(pixels, 128); /* for the next patches */
+            __m256 levels = _mm256_cvtepi32_ps(_mm256_shuffle_epi8(load_lanes(pixels, pixels + 8), pick));
+            /* Multiplying by a reciprocal would differ from transformers in the last bit. */
+            _mm256_storeu_ps(out + x, _mm256_div_ps(_mm256_sub_ps(levels, mean), std));
         }
 }
 

@@ -66,8 +66,8 @@ typedef struct {
     /* Blend `count` rows of `size` bytes into one. `rows[count]` is valid and `weights[count]` is 0. */
     void (*vertical)(const uint8_t *const *rows, const int16_t *weights, int count, int precision, uint8_t *out,
                      int size);
-    /* Normalise one patch of one frame into three planes, `plane_stride` floats apart. */
-    void (*normalize)(const uint8_t *in, ptrdiff_t stride, const Layout *layout, float *out, size_t plane_stride);
+    /* Normalise one channel of the patch at `in` into patch_size² floats. */
+    void (*normalize)(const uint8_t *in, ptrdiff_t stride, const Layout *layout, int channel, float *out);
 } Path;
 
 extern const Path PORTABLE;

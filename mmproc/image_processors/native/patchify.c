@@ -6,13 +6,13 @@
 /* One output row: the patch at `corner` of `frames` successive frames, the last repeated to fill the group. */
 static void write_patch(const Path *path, const uint8_t *corner, ptrdiff_t stride, int frames, ptrdiff_t frame_stride,
                         const Layout *layout, float *out) {
-    size_t area = (size_t)layout->patch_size * layout->patch_size, channel = area * layout->temporal_size;
-    for (int t = 0; t < layout->temporal_size; t++, out += area) {
-        if (t < frames)
-            path->normalize(corner + t * frame_stride, stride, layout, out, channel);
-        else
-            for (int c = 0; c < 3; c++) memcpy(out + c * channel, out + c * channel - area, area * sizeof *out);
-    }
+    size_t area = (size_t)layout->patch_size * layout->patch_size;
+    for (int channel = 0; channel < 3; channel++)
+        for (int t = 0; t < layout->temporal_size; t++, out += area)
+            if (t < frames)
+                path->normalize(corner + t * frame_stride, stride, layout, channel, out);
+            else
+                memcpy(out, out - area, area * sizeof *out);
 }
 
 void patchify(const Path *path, Image first, int frames, ptrdiff_t frame_stride, const Layout *layout, float *out) {

@@ -3,8 +3,12 @@
 
 #include <string.h>
 
+#if defined(__GNUC__) && !defined(__clang__)
+#pragma GCC optimize("no-loop-unroll-and-jam") /* it leaves the vertical pass scalar, at a third of the speed */
+#endif
+
 #define PIXEL (3 * STRIP) /* bytes of one transposed pixel: a channel at a time, each with every row */
-#define CHUNK 64
+#define CHUNK 1024        /* sums that the vertical pass keeps at once */
 
 static inline uint8_t to_level(int32_t sum, int precision) {
     int16_t level = (int16_t)(sum >> precision); /* overshoot is far below 2^15 */
@@ -64,31 +68,27 @@ static void horizontal(const uint8_t *const *in, uint8_t *const *out, int count,
     }
 }
 
-static inline void blend_rows(const uint8_t *const *rows, const int16_t *weights, int count, int precision,
-                              uint8_t *restrict out, int start, int size) {
-    int32_t sums[CHUNK];
-    for (int i = 0; i < size; i++) sums[i] = 1 << (precision - 1);
-    for (int k = 0; k < count; k++) {
-        const uint8_t *row = rows[k] + start;
-        for (int i = 0; i < size; i++) sums[i] += weights[k] * row[i];
-    }
-    for (int i = 0; i < size; i++) out[start + i] = to_level(sums[i], precision);
+static inline void add_rows(int32_t *restrict sums, const uint8_t *upper, const uint8_t *lower, const int16_t *weights,
+                            int length) {
+    for (int i = 0; i < length; i++) sums[i] += weights[0] * upper[i] + weights[1] * lower[i];
 }
 
 static void vertical(const uint8_t *const *rows, const int16_t *weights, int count, int precision, uint8_t *out,
                      int size) {
-    int x = 0;
-    for (; x + CHUNK <= size; x += CHUNK) blend_rows(rows, weights, count, precision, out, x, CHUNK);
-    blend_rows(rows, weights, count, precision, out, x, size - x);
+    int32_t sums[CHUNK];
+    for (int x = 0; x < size; x += CHUNK) {
+        int length = MIN(CHUNK, size - x);
+        for (int i = 0; i < length; i++) sums[i] = 1 << (precision - 1);
+        for (int k = 0; k < count; k += 2) add_rows(sums, rows[k] + x, rows[k + 1] + x, weights + k, length);
+        for (int i = 0; i < length; i++) out[x + i] = to_level(sums[i], precision);
+    }
 }
 
-static void normalize(const uint8_t *in, ptrdiff_t stride, const Layout *layout, float *out, size_t plane_stride) {
+static void normalize(const uint8_t *in, ptrdiff_t stride, const Layout *layout, int channel, float *restrict out) {
     int side = layout->patch_size;
-    for (int c = 0; c < 3; c++) {
-        float *restrict plane = out + c * plane_stride, mean = layout->mean[c], std = layout->std[c];
-        for (ptrdiff_t y = 0; y < side; y++)
-            for (int x = 0; x < side; x++) plane[y * side + x] = (in[y * stride + 3 * x + c] - mean) / std;
-    }
+    float mean = layout->mean[channel], std = layout->std[channel];
+    for (int y = 0; y < side; y++, out += side)
+        for (int x = 0; x < side; x++) out[x] = (in[y * stride + 3 * x + channel] - mean) / std;
 }
 
 const Path PORTABLE = {horizontal, vertical, normalize};
