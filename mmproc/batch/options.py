@@ -1,0 +1,54 @@
+"""The options that every kind of job takes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, Self
+
+from mmproc.errors import OptionError
+
+_OVERFLOWS = ("error", "shrink", "drop_turns", "truncate")
+# These decide how quickly a row is done, or whether it fails, but not what its answer is.
+_NEUTRAL = ("cache", "num_threads", "limits", "limit_mm_per_prompt", "media_policy", "revision")
+
+
+def available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@dataclass(frozen=True)
+class Options:
+    """docs/batch.md describes each."""
+
+    workers: int
+    queue_bytes: int = 256 * 2**20
+    row_timeout: float = 600
+    max_model_len: int | None = None
+    overflow: str = "error"
+    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    processor: Mapping[str, Any] = field(default_factory=dict)
+    """For `MultiModalProcessor.from_pretrained`."""
+
+    @classmethod
+    def gather(cls, options: Mapping[str, Any], default_workers: int) -> Self:
+        """Take our options from keyword arguments, and leave the rest to the processor."""
+        rest = {name: value for name, value in options.items() if value is not None}
+        ours = {f.name: rest.pop(f.name) for f in fields(cls) if f.name in rest and f.name != "processor"}
+        return cls(**{"workers": max(1, default_workers), **ours}, processor=rest)
+
+    def __post_init__(self) -> None:
+        for name in ("workers", "queue_bytes", "row_timeout", "max_model_len"):
+            value = getattr(self, name)
+            kinds, noun = ((int, float), "number") if name == "row_timeout" else ((int,), "integer")
+            if value is not None and (type(value) not in kinds or not value > 0):
+                raise OptionError(f"{name} must be a positive {noun}, got {value!r}")
+        if self.overflow not in _OVERFLOWS:
+            raise OptionError(f"overflow must be one of {', '.join(_OVERFLOWS)}; got {self.overflow!r}")
+        if not isinstance(self.chat_template_kwargs, Mapping):
+            raise OptionError(f"chat_template_kwargs must be a mapping, got {self.chat_template_kwargs!r}")
+
+    def that_shape_results(self) -> list[Any]:
+        processor = {name: value for name, value in self.processor.items() if name not in _NEUTRAL}
+        return [self.max_model_len, self.overflow, self.chat_template_kwargs, processor]

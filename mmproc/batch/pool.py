@@ -1,0 +1,114 @@
+"""Workers that prepare rows ahead of their consumer, through a queue bounded in bytes."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Iterator
+from typing import Self
+
+from mmproc.batch.failures import Failure
+from mmproc.batch.preparing import Prepared, Preparer
+from mmproc.batch.sources import Row
+from mmproc.batch.worker import Worker
+
+_ROWS_AHEAD = 256
+
+
+class Pool:
+    """Gives each row with its outcome, in the order in which they are ready.
+
+    A worker starts on a row only while less than `queue_bytes` is waiting, so the queue exceeds that by at
+    most a row a worker. `rows` is read only on the consumer's thread, since many iterators need that.
+    """
+
+    def __init__(self, preparer: Preparer, rows: Iterator[Row]) -> None:
+        options = preparer.options
+        self._rows, self._limit = rows, options.queue_bytes
+        self._changed = threading.Condition()
+        self._todo = deque[tuple[Row, bytes]]()
+        self._ready = deque[tuple[Row, Prepared | Failure]]()
+        self._todo_bytes = self._ready_bytes = self._ahead = 0
+        self._fault: Exception | None = None
+        self._closed = False
+        self._workers = [Worker(preparer, options.row_timeout) for _ in range(options.workers)]
+        self._threads = [threading.Thread(target=self._work, args=[w], daemon=True) for w in self._workers]
+
+    def __enter__(self) -> Self:
+        self._feed()
+        for thread in self._threads:
+            thread.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+        for worker in self._workers:
+            worker.stop()
+        for thread in self._threads:
+            thread.join()
+
+    def __iter__(self) -> Iterator[tuple[Row, Prepared | Failure]]:
+        return iter(self.take, None)
+
+    @property
+    def exhausted(self) -> bool:
+        """After a `take` that gave None: whether that is because every row has been taken."""
+        return not self._ahead
+
+    def take(self, timeout: float | None = None) -> tuple[Row, Prepared | Failure] | None:
+        """The next outcome. None if there are no more, or if none was ready in time."""
+        self._feed()
+        with self._changed:
+            self._changed.wait_for(lambda: self._ready or self._fault or not self._ahead, timeout)
+            if self._fault:
+                raise self._fault
+            if not self._ready:
+                return None
+            row, outcome = self._ready.popleft()
+            self._ready_bytes -= _size(outcome)
+            self._ahead -= 1
+            self._changed.notify_all()
+        return row, outcome
+
+    def _feed(self) -> None:
+        while (
+            self._ahead < _ROWS_AHEAD and self._todo_bytes < self._limit and (row := next(self._rows, None))
+        ):
+            label = row._replace(payload=b"")
+            with self._changed:
+                self._ahead += 1
+                if isinstance(row.payload, Failure):
+                    self._ready.append((label, row.payload))
+                else:
+                    self._todo.append((label, row.payload))
+                    self._todo_bytes += len(row.payload)
+                self._changed.notify_all()
+
+    def _work(self, worker: Worker[Prepared]) -> None:
+        try:
+            while True:
+                with self._changed:
+                    self._changed.wait_for(
+                        lambda: self._closed or (self._todo and self._ready_bytes < self._limit)
+                    )
+                    if self._closed:
+                        return
+                    row, payload = self._todo.popleft()
+                    self._todo_bytes -= len(payload)
+                outcome = worker.run(payload)
+                with self._changed:
+                    self._ready.append((row, outcome))
+                    self._ready_bytes += _size(outcome)
+                    self._changed.notify_all()
+        except Exception as error:
+            with self._changed:
+                self._fault = error
+                self._changed.notify_all()
+        finally:
+            worker.close()
+
+
+def _size(outcome: Prepared | Failure) -> int:
+    return 0 if isinstance(outcome, Failure) else outcome.nbytes

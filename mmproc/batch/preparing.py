@@ -1,0 +1,71 @@
+"""The work that a worker does on one row."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mmproc.batch.options import Options, available_cores
+from mmproc.batch.requests import parse_row
+from mmproc.cache import MemoryCache
+from mmproc.errors import MissingDependencyError
+from mmproc.generation.config import GenerationConfig
+from mmproc.inputs import ModelInputs
+from mmproc.media import MediaPolicy
+from mmproc.processor import MultiModalProcessor
+
+_CACHE_BYTES = (
+    64 * 2**20
+)  # enough for several questions in a row about one file, and small times many workers
+
+
+class Prepared(NamedTuple):
+    num_tokens: int
+    config: GenerationConfig
+    """The row's own generation options."""
+    inputs: ModelInputs | None = None
+    """None in a dry run."""
+
+    @property
+    def nbytes(self) -> int:
+        if self.inputs is None:
+            return 0
+        arrays = 5 + len(self.inputs.token_extras)
+        return 8 * arrays * self.num_tokens + sum(item.pixels.nbytes for item in self.inputs.items)
+
+
+class Preparer:
+    """Turns a row into `Prepared`, or raises. It pickles."""
+
+    def __init__(
+        self, model: str | os.PathLike[str], options: Options, base_dir: Path, count_only: bool = False
+    ) -> None:
+        policy = options.processor.get("media_policy", MediaPolicy())
+        if isinstance(policy, MediaPolicy) and policy.base_dir is None:
+            policy = replace(policy, base_dir=base_dir)
+        threads = max(1, available_cores() // options.workers)
+        settings: dict[str, Any] = {"cache": MemoryCache(_CACHE_BYTES), "num_threads": threads}
+        settings |= {**options.processor, "media_policy": policy}
+        self.processor = MultiModalProcessor.from_pretrained(model, **settings)
+        self.options, self.media_policy, self._count_only = options, policy, count_only
+        lengths = (options.max_model_len, self.processor.context_length)
+        self._max_model_len = min(filter(None, lengths), default=None)
+
+    def __call__(self, row: Any) -> Prepared:
+        messages, own, config = parse_row(row)
+        call = {"max_model_len": self._max_model_len, "overflow": self.options.overflow, **own}
+        if isinstance(template := own.get("chat_template_kwargs", {}), Mapping):
+            call["chat_template_kwargs"] = {**self.options.chat_template_kwargs, **template}
+        if not self._count_only:
+            inputs = self.processor(messages, **call)
+            return Prepared(len(inputs), config, inputs)
+        if config.response_format:
+            with suppress(MissingDependencyError):  # the base install has no grammar library
+                from mmproc.generation.grammar import check_response_format
+
+                check_response_format(config.response_format)
+        return Prepared(self.processor.count_tokens(messages, **call), config)

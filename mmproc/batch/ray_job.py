@@ -1,0 +1,160 @@
+"""Runs a job's rows through the Ray Data stages. The driver alone reads the input and writes the output."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import logging
+import os
+import pickle
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+from mmproc.batch.answering import Answer
+from mmproc.batch.failures import Failure
+from mmproc.batch.ledger import writing
+from mmproc.batch.preparing import Preparer
+from mmproc.batch.progress import Summary
+from mmproc.batch.ray_data import BATCH_ROWS, generate_stage, preprocess_stage
+from mmproc.batch.sources import Row
+from mmproc.errors import BatchError, MMProcError
+from mmproc.generation.config import GenerationConfig
+
+import pyarrow as pa  # isort: skip  (after ray_data, which names the extra if these are missing)
+import ray  # isort: skip
+
+
+@contextmanager
+def _connected(address: bool | str) -> Iterator[None]:
+    """Use the Ray that the caller has started, else join `address`, else start a private one."""
+    if ray.is_initialized():
+        if address is not True:
+            raise BatchError(f"this process is already connected to Ray; pass ray=True, not {address!r}")
+        yield
+        return
+    quiet = {"logging_level": logging.ERROR, "log_to_driver": False}
+    with ExitStack() as stack:
+        stack.callback(ray.shutdown)
+        try:
+            if address in (True, "local"):
+                # Ray's switch for listening on loopback only; it is read on import, and by each child.
+                private = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+                stack.enter_context(patch.dict(os.environ, private))
+                stack.enter_context(patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
+                # Even with the dashboard and usage reports off, Ray starts this process, and it asks the
+                # cloud providers' metadata services where it runs. There is no public switch for that.
+                with patch("ray._private.node.Node.start_api_server", _no_api_server):
+                    ray.init("local", include_dashboard=False, **quiet)
+            else:
+                ray.init(address, **quiet)
+        except (OSError, RuntimeError, ValueError) as error:
+            raise BatchError(
+                f"cannot connect to Ray ({'local' if address is True else address}): {error}"
+            ) from None
+        context = ray.data.DataContext.get_current()
+        context.enable_progress_bars = context.print_on_execution_start = False
+        logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+        yield
+
+
+def _no_api_server(node: Any, **_: object) -> None:
+    node._webui_url = ""
+
+
+@contextmanager
+def answer_on_ray(
+    address: bool | str,
+    preparer: Preparer,
+    rows: Iterator[Row],
+    summary: Summary,
+    config: GenerationConfig,
+    loading: Mapping[str, Any],
+    options: Mapping[str, Any],
+) -> Iterator[Iterator[tuple[Row, Answer | Failure]]]:
+    model = preparer.processor.checkpoint.name
+    given = {name: value for name, value in options.items() if value is not None}
+    unanswered: dict[int, Row] = {}
+
+    def answers() -> Iterator[tuple[Row, Answer | Failure]]:
+        summary.waited_seconds = 0
+        with _as_refusal():
+            for table in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
+                for record in table.to_pylist():
+                    summary.waited_seconds += record["waited_seconds"]
+                    if not (row := unanswered.pop(record["number"], None)):  # a retried task may repeat rows
+                        continue
+                    if record["error_code"]:
+                        yield row, Failure(record["error_code"], record["error"])
+                    else:
+                        answer = json.loads(record["response"])
+                        answer["body"]["model"] = model
+                        yield row, answer
+        if unanswered:
+            raise BatchError(f"Ray returned nothing for {len(unanswered):,} rows; run again to resume")
+
+    with tempfile.NamedTemporaryFile(prefix="mmproc-rows-") as file:
+        spool = _Spool(Path(file.name), rows, unanswered)
+        with _connected(address):
+            dataset = ray.data.read_datasource(
+                spool,
+                override_num_blocks=len(spool.offsets),
+                compute=ray.data.TaskPoolStrategy(size=2),
+                num_cpus=0,
+                label_selector={"ray.io/node-id": ray.get_runtime_context().get_node_id()},
+            )
+            given["media_policy"] = preparer.media_policy
+            dataset = preprocess_stage(dataset, model, to_row=_unpack, drop=["row"], **given)
+            dataset = generate_stage(dataset, model, config, **loading)
+            yield answers()
+
+
+class _Spool(ray.data.Datasource):  # type: ignore[misc]
+    """The rows in a file on the driver's node, in batches that Ray can read again after a failure."""
+
+    def __init__(self, path: Path, rows: Iterator[Row], labels: dict[int, Row]) -> None:
+        super().__init__()
+        self._path = path
+        self.offsets: list[int] = []
+        numbered = enumerate(rows)
+        with writing(path), path.open("wb") as file:
+            while batch := list(itertools.islice(numbered, BATCH_ROWS)):
+                self.offsets.append(file.tell())
+                pickle.dump([{"number": number, "row": pickle.dumps(row)} for number, row in batch], file)
+                labels.update((number, row._replace(payload=b"")) for number, row in batch)
+
+    def estimate_inmemory_data_size(self) -> None:
+        return None
+
+    def get_read_tasks(self, parallelism: int, *_: Any, **__: Any) -> list[Any]:
+        unknown = ray.data.block.BlockMetadata(
+            num_rows=None, size_bytes=None, exec_stats=None, input_files=None
+        )
+        return [ray.data.ReadTask(partial(_read, self._path, offset), unknown) for offset in self.offsets]
+
+
+def _read(path: Path, offset: int) -> list[pa.Table]:
+    with path.open("rb") as file:
+        file.seek(offset)
+        return [pa.Table.from_pylist(pickle.load(file))]
+
+
+def _unpack(record: dict[str, Any]) -> Any:
+    return pickle.loads(record["row"])
+
+
+@contextmanager
+def _as_refusal() -> Iterator[None]:
+    try:
+        yield
+    except ray.exceptions.RayError as error:
+        cause: BaseException | None = error
+        while cause is not None and (
+            isinstance(cause, ray.exceptions.RayError) or not isinstance(cause, MMProcError)
+        ):
+            cause = getattr(cause, "cause", None) or cause.__cause__
+        raise cause or BatchError(f"the Ray job failed: {error}") from None

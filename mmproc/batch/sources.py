@@ -1,0 +1,178 @@
+"""A job's rows, from a file, a folder or any iterable, each with a unique id and a digest."""
+
+from __future__ import annotations
+
+import io
+import json
+import os
+import pickle
+import re
+import shutil
+import sys
+import tempfile
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from blake3 import blake3
+from PIL import Image
+
+from mmproc.batch.failures import Failure
+from mmproc.batch.jsonfile import Entry, Unreadable, read_entries
+from mmproc.errors import BatchError, OptionError
+
+Rows = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
+
+_IMAGES = "apng avif bmp gif heic heif jfif jp2 jpe jpeg jpg pbm pgm png ppm tif tiff webp"
+_VIDEOS = "3gp avi flv m2ts m4v mkv mov mp4 mpeg mpg mts ogv ts webm wmv"
+_MODALITIES = dict.fromkeys(_IMAGES.split(), "image") | dict.fromkeys(_VIDEOS.split(), "video")
+_ID_IN_TEXT = re.compile(r'(?:"custom_id"|^\{\s*"id")\s*:\s*"([^"\\]+)"')
+
+
+class Row(NamedTuple):
+    id: str
+    line: int
+    digest: str
+    """Of the row's content, so that the same row saved in another way is still the same."""
+    payload: bytes | Failure = b""
+    """The pickled row, for a worker; or why there is none."""
+
+
+@dataclass(frozen=True)
+class Source:
+    entries: Callable[[], Iterable[Entry]]
+    base_dir: Path
+    """Where relative media paths start."""
+    repeatable: bool = True
+
+    def __iter__(self) -> Iterator[Row]:
+        first_lines: dict[str, int] = {}
+        numbered = False
+        for line, default_id, value in self.entries():
+            digest, payload = _pack(value)
+            given = _given_id(value)
+            if isinstance(value, Mapping):
+                numbered = given is None
+            elif not numbered:  # where rows have their own ids, a later one may be this number
+                default_id = f"line-{line}"
+            name = default_id if given is None else given
+            if name in first_lines and isinstance(payload, bytes):
+                payload = Failure("duplicate_id", f"the id {name!r} is already on line {first_lines[name]}")
+            while name in first_lines:
+                name += f"#{line}"
+            first_lines[name] = line
+            yield Row(name, line, digest, payload)
+
+
+@contextmanager
+def open_rows(rows: Rows, prompt: str | None) -> Iterator[Source]:
+    """`prompt` is the question for each file of a folder."""
+    path = Path(os.path.expanduser(rows)) if isinstance(rows, str | os.PathLike) else None
+    if path and os.path.isdir(path):
+        if prompt is None:
+            raise OptionError(f"{rows} is a folder: give a prompt (--prompt) to ask about each file")
+        files = _media_files(path)
+        yield Source(lambda: _questions(files, prompt), path.absolute())
+    elif path and str(path) != "-" and not os.path.exists(path):
+        raise BatchError(f"cannot read {rows}: no such file or folder")
+    elif prompt is not None:
+        raise OptionError("a prompt (--prompt) goes with a folder of media; rows carry their own")
+    elif path and path.is_file():
+        base_dir = Path.cwd() if path.absolute().is_relative_to("/dev") else path.absolute().parent
+        yield Source(lambda: read_entries(path, str(rows)), base_dir)
+    elif path:  # a pipe can be read only once
+        with tempfile.NamedTemporaryFile() as copy:
+            with open(
+                sys.stdin.fileno() if str(path) == "-" else path, "rb", closefd=str(path) != "-"
+            ) as pipe:
+                shutil.copyfileobj(pipe, copy)
+            copy.flush()
+            yield Source(lambda: read_entries(Path(copy.name), str(rows)), Path.cwd())
+    elif isinstance(rows, Iterable) and not isinstance(rows, Mapping | bytes):
+        entries = lambda: (Entry(n, str(n), row) for n, row in enumerate(rows, 1))  # noqa: E731
+        yield Source(entries, Path.cwd(), repeatable=isinstance(rows, Sequence))
+    else:
+        raise OptionError(f"rows must be a file, a folder or an iterable of rows, got {type(rows).__name__}")
+
+
+def _media_files(folder: Path) -> list[str]:
+    def refuse(error: OSError) -> None:
+        raise BatchError(f"cannot read {error.filename}: {error.strerror}")
+
+    files, others = [], []
+    for parent, folders, names in os.walk(folder, onerror=refuse):
+        folders[:] = [name for name in folders if not name.startswith(".") and name != "__MACOSX"]
+        for name in names:
+            if not name.startswith("."):
+                relative = Path(parent, name).relative_to(folder).as_posix()
+                if _modality(name):
+                    files.append(relative)
+                elif not name.endswith(".jsonl"):
+                    others.append(relative)
+    if not files:
+        raise BatchError(f"{folder} holds no images or videos")
+    if others:
+        message = f"skipping {len(others)} file(s) not named like images or videos, such as {min(others)}"
+        warnings.warn(message, stacklevel=1)
+    return sorted(files)
+
+
+def _modality(name: str) -> str:
+    return _MODALITIES.get(name.rpartition(".")[2].lower(), "")
+
+
+def _questions(files: list[str], prompt: str) -> Iterator[Entry]:
+    for number, name in enumerate(files, 1):
+        yield Entry(number, name, {"custom_id": name, "prompt": prompt, _modality(name): f"./{name}"})
+
+
+def _given_id(value: Any) -> str | None:
+    if isinstance(value, Unreadable):
+        found = _ID_IN_TEXT.search(value.text)
+        return found[1] if found else None
+    if isinstance(value, Mapping):
+        for name in ("custom_id", "id"):
+            if is_id(value.get(name)):
+                return str(value[name])
+    return None
+
+
+def is_id(value: Any) -> bool:
+    return isinstance(value, str | int | np.integer) and not isinstance(value, bool) and value != ""
+
+
+def _pack(value: Any) -> tuple[str, bytes | Failure]:
+    if isinstance(value, Unreadable):
+        return digest_of(value.text), Failure("invalid_json", value.cause)
+    try:
+        return digest_of(value), pickle.dumps(dict(value) if isinstance(value, Mapping) else value, 5)
+    except Exception as error:  # from the caller's own objects, such as a lazily loaded PIL image
+        return digest_of(None), Failure("invalid_request", f"the row cannot be sent to a worker: {error}")
+
+
+def digest_of(value: Any) -> str:
+    """16 hex digits that depend on content, but not on key order or on the process."""
+    return blake3(json.dumps(value, sort_keys=True, default=_as_json).encode()).hexdigest(8)
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, io.BytesIO):
+        return value.getvalue()
+    if isinstance(value, bytes | bytearray):
+        return blake3(value).hexdigest()
+    if isinstance(value, Image.Image):
+        return [value.mode, value.size, value.getpalette(), value.tobytes()]
+    if hasattr(value, "__array__"):
+        array = np.asarray(value)
+        return array.tolist() if array.dtype == object else [array.dtype.str, array.shape, array.tobytes()]
+    raise TypeError(f"it holds a {type(value).__name__}; give media as paths, URLs, bytes, images or arrays")

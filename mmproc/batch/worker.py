@@ -1,0 +1,129 @@
+"""Runs a task in a process of its own, so that a decoder that crashes or hangs costs one row.
+
+The process is a fresh interpreter, not a fork or a `multiprocessing` child: it is safe beside CUDA and
+threads, and does not run the caller's script again.
+"""
+
+from __future__ import annotations
+
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Generic, TypeVar
+
+from mmproc.batch.failures import Failure
+from mmproc.errors import BatchError
+
+T = TypeVar("T")
+
+_LAUNCH = (
+    "import sys; sys.path[:] = sys.argv[2:]; from mmproc.batch.worker import serve; serve(int(sys.argv[1]))"
+)
+_START_SECONDS = 600
+_GONE = (EOFError, ConnectionError, pickle.UnpicklingError)
+
+
+class Worker(Generic[T]):
+    """Calls `task(row)` for each pickled row. One thread uses a worker, and any may `stop` it."""
+
+    def __init__(self, task: Callable[[Any], T], timeout: float) -> None:
+        self._task, self._timeout = task, timeout
+        self._process: subprocess.Popen[bytes] | None = None
+        self._stopped = False
+
+    def run(self, payload: bytes) -> T | Failure:
+        """The task's result or failure. Raises only if no process can be started."""
+        for _ in range(2):  # the first death may not be the row's doing: the system kills for want of memory
+            if self._process is None:
+                self._start()
+            try:
+                result: T | Failure = self._exchange(payload, self._timeout)
+                return result
+            except TimeoutError:
+                self.close()
+                return Failure("timeout", f"not prepared within {self._timeout:g} s (--row-timeout)")
+            except _GONE:
+                cause = self.close(patience=5)
+        return Failure("worker_crashed", f"the process that prepared this row crashed twice ({cause})")
+
+    def stop(self) -> None:
+        """Make `run` raise promptly, now and from now on."""
+        self._stopped = True
+        if process := self._process:
+            process.kill()
+
+    def close(self, patience: float = 0) -> str:
+        """End the process, and say how it ended. A later `run` starts another."""
+        process, self._process = self._process, None
+        if process is None:
+            return "not running"
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(patience)
+        process.kill()
+        with process, self._socket, self._replies:
+            code = process.wait()
+        return f"exit status {code}" if code >= 0 else signal.strsignal(-code) or f"signal {-code}"
+
+    def _start(self) -> None:
+        for _ in range(3):
+            self._socket, theirs = socket.socketpair()
+            self._replies = self._socket.makefile("rb")
+            with theirs:
+                self._process = subprocess.Popen(
+                    [sys.executable, "-c", _LAUNCH, str(theirs.fileno()), *map(str, sys.path)],
+                    stdin=subprocess.PIPE,
+                    pass_fds=[theirs.fileno()],
+                    process_group=0,  # Ctrl-C is for the job, which then ends its workers
+                    env=os.environ | {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"},
+                )
+            if self._stopped:
+                raise BatchError("the job has stopped")
+            try:
+                failure = self._exchange(pickle.dumps(self._task), _START_SECONDS)
+            except (*_GONE, TimeoutError):
+                cause = self.close(patience=5)
+                continue
+            if failure is None:
+                return
+            cause = failure.message
+            break
+        self.close()
+        raise BatchError(f"a worker process could not start: {cause}")
+
+    def _exchange(self, message: bytes, timeout: float) -> Any:
+        self._socket.settimeout(min(timeout, 1e6))  # infinity is allowed, but not by sockets
+        self._socket.sendall(pickle.dumps(message, 5))
+        return pickle.load(self._replies)
+
+
+def serve(descriptor: int) -> None:
+    """The worker process: the first message is the task, and each later one a row."""
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # it is a background process that may print a warning
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    task = None
+    with suppress(*_GONE), socket.socket(fileno=descriptor) as link, link.makefile("rwb") as stream:
+        while True:
+            message = pickle.load(stream)
+            try:
+                if task is None:
+                    task, reply = pickle.loads(message), None
+                else:
+                    reply = task(pickle.loads(message))
+            except Exception as error:
+                reply = Failure.of(error)
+            pickle.dump(reply, stream, 5)
+            stream.flush()
+            del message, reply
+
+
+def _exit_with_parent() -> None:
+    os.read(0, 1)  # returns when the parent's end closes, even after kill -9
+    os._exit(0)
