@@ -1,0 +1,94 @@
+"""One image file to tensors on one thread, and where the time goes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from statistics import geometric_mean
+
+from benchmarks import media
+from benchmarks.harness import Settings, duration, on_cores, print_table, ratio, require_equal, time_in_turn
+from benchmarks.peers import MEGAPIXEL, Request, Transformers, load_mmproc
+from mmproc import MultiModalProcessor, load_image
+from mmproc.image_processors.kernel import patchify, resize
+
+Times = Mapping[str, float]
+
+
+def requests() -> dict[str, Request]:
+    return {
+        "640×480 JPEG": Request(media.jpeg(640, 480)),
+        "1080p JPEG": Request(media.jpeg(1920, 1080)),
+        "1080p JPEG to 1 MP": Request(media.jpeg(1920, 1080), MEGAPIXEL),
+        "12 MP JPEG to 1 MP": Request(media.jpeg(4000, 3000), MEGAPIXEL),
+        "A4 200 dpi PNG": Request(media.page()),
+    }
+
+
+def measure(ours: MultiModalProcessor, theirs: Transformers, request: Request, rounds: int) -> Times:
+    messages, routes = request.ours, theirs.routes(request)
+    inputs = ours(messages)
+    tensors = inputs.to_transformers()
+    for route in routes.values():
+        require_equal(tensors, route())
+    require_equal({"ids": tensors["input_ids"]}, {"ids": theirs.with_qwen_vl_utils(request)["input_ids"]})
+
+    item, decoded = inputs.items[0], load_image(request.path)
+    calls = {
+        **routes,
+        "qwen-vl-utils": lambda: theirs.with_qwen_vl_utils(request),
+        "float32": lambda: ours(messages).to_transformers(),
+        "uint8": lambda: ours(messages),
+        "decode": lambda: load_image(request.path),
+    }
+    stages = {
+        "resize": lambda: resize(decoded, *item.pixels.shape[1:3]),
+        "patchify": lambda: patchify(item.pixels, item.layout),
+        "count": lambda: ours.count_tokens(messages),
+    }
+    times = time_in_turn(calls, rounds) | time_in_turn(stages, rounds, turn_seconds=0.03)
+    return {**times, "transformers": min(times[route] for route in routes)}
+
+
+def print_speed(results: Mapping[str, Times]) -> None:
+    peers = ["qwen-vl-utils", "float32", "uint8", "decode"]
+    rows = [
+        [name, duration(times["path"]), duration(times["PIL"])]
+        + [f"{duration(times[peer])} ({ratio(times['transformers'] / times[peer])})" for peer in peers]
+        for name, times in results.items()
+    ]
+    means = [geometric_mean(t["transformers"] / t[peer] for t in results.values()) for peer in peers]
+    rows.append(["**Geometric mean**", "", "", *(f"**{ratio(mean)}**" for mean in means)])
+    header = ["transformers, path", "transformers, PIL", "qwen-vl-utils", "mmproc, float32", "mmproc, uint8"]
+    print_table("Images, one thread", ["File", *header, "Decoding alone"], rows)
+
+
+def print_stages(results: Mapping[str, Times]) -> None:
+    rows = []
+    for name, times in results.items():
+        rest = max(times["uint8"] - times["decode"] - times["resize"], 0)
+        stages = [times["decode"], times["resize"], rest, times["patchify"]]
+        count = f"{duration(times['count'])} ({times['count'] / times['uint8']:.1%})"
+        rows.append([name, *map(duration, stages), f"{times['decode'] / times['uint8']:.0%}", count])
+    header = [
+        "File",
+        "Read and decode",
+        "Resize",
+        "The rest",
+        "To float32",
+        "Decoding's share",
+        "`count_tokens`",
+    ]
+    print_table("Where the time goes", header, rows)
+
+
+def run(settings: Settings) -> None:
+    cases, checkpoint = requests(), settings.checkpoint("qwen2_5_vl")
+    with on_cores(1):
+        ours, theirs = load_mmproc(checkpoint, threads=1), Transformers(checkpoint, threads=1)
+        results = {name: measure(ours, theirs, case, settings.rounds(7)) for name, case in cases.items()}
+    print_speed(results)
+    print_stages(results)
+    if settings.chart:
+        from benchmarks.chart import draw
+
+        draw(results, settings.chart)
