@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -25,15 +26,18 @@ def flatten(image: Image.Image, options: DecodeOptions) -> Pixels:
     if profile:
         image = _to_srgb(image, profile)
     mode = "RGBA" if image.has_transparency_data else "RGB"
-    width, height = image.size
-    out = np.empty((height, width, 3), np.uint8)
-    # Converting by strips stays in cache, and makes no second and third copy of a large image.
-    rows = max(_STRIP_PIXELS // width, 1)
-    for top in range(0, height, rows):
-        strip = image.crop((0, top, width, min(top + rows, height)))
+    out = np.empty((image.height, image.width, 3), np.uint8)
+    for top, strip in strips(image):
         pixels = np.asarray(strip if strip.mode == mode else strip.convert(mode))
-        out[top : top + rows] = pixels if mode == "RGB" else to_rgb(pixels, options.background)
+        out[top : top + strip.height] = pixels if mode == "RGB" else to_rgb(pixels, options.background)
     return out
+
+
+def strips(image: Image.Image) -> Iterator[tuple[int, Image.Image]]:
+    """Bands of rows and their tops. Work on them stays in cache, and never copies a large image whole."""
+    rows = max(_STRIP_PIXELS // max(image.width, 1), 1)
+    for top in range(0, image.height, rows):
+        yield top, image.crop((0, top, image.width, min(top + rows, image.height)))
 
 
 def sample_levels(image: Any) -> Levels | None:

@@ -18,9 +18,11 @@ from mmproc.media.sources import Encoded
 _APP1, _APP2, _START_OF_SCAN = 0xE1, 0xE2, 0xDA
 _FRAME_HEADERS = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _PROGRESSIVE = {0xC2, 0xCA}
+_HUFFMAN = {0xC0, 0xC1, 0xC2}
 _END = b"\xff\xd9"
 _MARKER = re.compile(rb"\xff([\xc0-\xcf\xda-\xfe])(..)", re.DOTALL)
 _MAX_SEGMENTS = 20_000
+_MAX_SCANS = 500  # encoders write about ten, and each is a pass over all the pixels
 _CUT_SHORT = "the JPEG is truncated: its data ends early"
 # libjpeg's warnings that mean lost pixels. Its others are about quirks that every viewer forgives.
 _LOST_PIXELS = re.compile("premature end|bad huffman|bad arithmetic|instead of RST", re.IGNORECASE)
@@ -31,11 +33,11 @@ class JpegPicture(Picture):
         self._source = source
         self.size, self._has_profile = (0, 0), False
         exif = xmp = None
-        progressive = False
+        coding = 0
         for marker, length in _segments(file):
             if marker in _FRAME_HEADERS:
                 height, width, self._components = struct.unpack(">xHHB", file.read(6))
-                self.size, progressive = (width, height), marker in _PROGRESSIVE
+                self.size, coding = (width, height), marker
             elif marker == _APP1:
                 body = file.read(length)
                 if body.startswith(b"Exif\0\0"):
@@ -46,13 +48,20 @@ class JpegPicture(Picture):
                 self._has_profile |= file.read(11) == b"ICC_PROFILE"
         self.orientation = find_orientation(exif, xmp)
         limits.check_pixels(*self.size)
+        self._first_scan, self._progressive = file.tell(), coding in _PROGRESSIVE
+        if coding in _HUFFMAN and source.size * 8 < self.size[0] * self.size[1] / 64:  # a bit for each block
+            raise DecodeError(_CUT_SHORT)
         self._has_end = _has_end(file, source.size)
         # Some cameras leave the end marker out, and then only decoding tells.
-        if not self._has_end and (progressive or _decode(source.read() + _END, "GRAY", (1, 1)) is None):
+        if not self._has_end and (self._progressive or _decode(source.read() + _END, "GRAY", (1, 1)) is None):
             raise DecodeError(_CUT_SHORT)
 
     def decode(self, options: DecodeOptions, at_least: Size | None) -> Pixels:
         data = self._source.read() + (b"" if self._has_end else _END)
+        if self._progressive:
+            scans = data.count(b"\xff\xda", self._first_scan, data.find(_END, self._first_scan))
+            if scans > _MAX_SCANS:
+                raise DecodeError(f"the JPEG is damaged: it has {scans:,} scans")
         if self._components == 4 or (self._has_profile and options.apply_color_profile):
             _decode(data, "CMYK" if self._components == 4 else "GRAY", (1, 1))  # Pillow hides lost pixels
         elif (pixels := _decode(data, "RGB", at_least and self._reduced(at_least))) is not None:

@@ -17,7 +17,7 @@ from PIL import Image
 from mmproc.errors import DecodeError, LimitError, MissingDependencyError, OptionError
 from mmproc.limits import Limits
 from mmproc.media.arrays import Pixels, Size
-from mmproc.media.colour import flatten, sample_levels
+from mmproc.media.colour import flatten, sample_levels, strips
 from mmproc.media.formats import HEAD_BYTES, identify, mismatch
 from mmproc.media.image import Picture
 from mmproc.media.options import DecodeOptions
@@ -52,7 +52,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def open_file(file: BinaryIO, limits: Limits | None = None, page: int = 0) -> Any:
-    """A PIL image that has read its headers. `limits` are checked before a page is sought, which may decode."""
+    """A PIL image that has read its headers. `limits` come before seeking a page, which may decode."""
     file.seek(0)
     head = file.read(HEAD_BYTES)
     if (kind := identify(head)) not in _OPENERS:
@@ -148,7 +148,10 @@ class PillowSource(Source, Picture):
             palette = image.getpalette("RGBA") if image.mode in ("P", "PA") else None
             notes = [image.info.get(key) for key in ("transparency", "icc_profile")]
             header = ("PIL", image.mode, image.size, self.orientation, palette, notes, sample_levels(image))
-            return blake3(repr(header).encode()).update(image.tobytes()).digest()
+            hasher = blake3(repr(header).encode())
+            for _, strip in strips(image):
+                hasher.update(strip.tobytes())
+            return hasher.digest()
 
     def decode(self, options: DecodeOptions, at_least: Size | None) -> Pixels:
         return flatten(self._loaded, options)

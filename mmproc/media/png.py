@@ -95,7 +95,7 @@ def _chunks(file: BinaryIO, *, skip_pixels: bool = False) -> Iterator[tuple[byte
 
 
 def _end_of_pixels(file: BinaryIO, position: int, size: int, usual_length: int) -> int:
-    """Where the last of what may be thousands of IDAT chunks ends, or `position` if the tail does not tell."""
+    """Where the last of maybe thousands of IDAT chunks ends, or `position` if the tail does not tell."""
     start = file.seek(max(size - min(usual_length, 1 << 16) - 4096, position))
     tail = file.read()
     at = tail.rfind(b"IDAT")

@@ -28,11 +28,13 @@ class PyAVReader(VideoReader):
         self.size, self.timing = turned(track.size, track.orientation), track.timing
 
     def _decode(self, indices: list[int], size: Size | None, threads: int) -> Generator[Pixels]:
-        track, reformatter = self._track, VideoReformatter()
+        track, shrinker, converter = self._track, VideoReformatter(), VideoReformatter()
         stored_size = turned(size or self.size, track.orientation)
         with closing(decode_frames(self._source, track, indices, self._limits, threads)) as frames:
             for frame in frames:
-                yield upright(self._convert(frame, stored_size, reformatter), track.orientation)
+                if size and frame.format.name.startswith("yuv"):  # as one step it would be slower than exact
+                    frame = shrinker.reformat(frame, *stored_size, interpolation="BICUBIC", threads=1)
+                yield upright(self._convert(frame, stored_size, converter), track.orientation)
 
     def _convert(self, frame: av.VideoFrame, size: Size, reformatter: VideoReformatter) -> Pixels:
         clear = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)

@@ -20,14 +20,14 @@ from mmproc.errors import MMProcError, SourceError, located
 from mmproc.limits import Limits
 from mmproc.media.formats import identify
 from mmproc.media.policy import MediaPolicy
-from mmproc.media.sources import ArraySource, BytesSource, FileSource, FrameList, Source, spool
+from mmproc.media.sources import ArraySource, BytesSource, Encoded, FileSource, FrameList, Source, spool
 
 _HTTP = re.compile(r"\s*https?://", re.IGNORECASE)
 _DATA = re.compile(r"\s*data:([^,]{0,256}),", re.IGNORECASE)
 _FILE = re.compile(r"file:(//localhost(?=/)|//|(?=/))", re.IGNORECASE)
 _SCHEME = re.compile(r"\s*([a-z][a-z0-9+.-]{1,15})://", re.IGNORECASE)
 _HOST_AND_PORT = re.compile(r"(\[[^]]*\]|[^:/?#]*)(:\d*)?([/?#]|$)")
-_BASE64 = re.compile(r"[A-Za-z0-9+/=\r\n]{80,}|(?<=base64,).+", re.DOTALL)
+_BASE64_RUN = re.compile(r"[A-Za-z0-9+/=_\r\n-]{64,}")
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _DOWNLOADS_AT_ONCE = 16
 
@@ -79,18 +79,20 @@ def open_source(value: Any, policy: MediaPolicy, limits: Limits, modality: str =
 
 def printable(text: str) -> str:
     """A path or URL without credentials, query or base64."""
-    if len(text) > 4096:
-        text = text[:4096]
+    text = re.sub(r"(?is)(?<=base64,).+", "...", text[:4096])
     if (scheme := _SCHEME.match(text)) and not _FILE.match(text):
         rest = re.sub(r"^[^/?#]*@", "", text[scheme.end() :])
         if not _HOST_AND_PORT.match(rest):  # a password may hold an unescaped / ? or #
             rest = rest.rpartition("@")[2]
         text = f"{scheme[1]}://{re.split('[?#;]', rest)[0]}"
-    else:
+    elif "@" in text:
         text = re.sub(r"[^/:@\s]*:[^/@\s]+@", "", text)  # a URL with a mistyped scheme
-    text = _BASE64.sub("...", text)
+    # Capitals tell base64 from a long path or a hexadecimal name.
+    text = _BASE64_RUN.sub(
+        lambda run: "..." if sum(map(str.isupper, run[0])) > len(run[0]) / 4 else run[0], text
+    )
     if len(text) > 300:
-        return f"{text[:16]!r}..."
+        text = f"{text[:100]}...{text[-100:]}"
     return text if text.isprintable() and text else repr(text)
 
 
@@ -196,6 +198,13 @@ def _open_frames(values: Sequence[Any], policy: MediaPolicy, limits: Limits) -> 
     limits.check("max_source_frames", len(values), "too many frames in the list")
     open_frame = partial(open_source, policy=policy, limits=limits, modality="image")
     urls = list(dict.fromkeys(filter(is_remote, values)))
-    with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
-        downloads = dict(zip(urls, pool.map(open_frame, urls), strict=True))
+    downloads, total = {}, 0
+    pool = ThreadPoolExecutor(_DOWNLOADS_AT_ONCE)
+    try:
+        for url, frame in zip(urls, pool.map(open_frame, urls), strict=True):
+            assert isinstance(frame, Encoded)
+            downloads[url], total = frame, total + frame.size
+            limits.check("max_download_bytes", total, "too many bytes to download for a list of frames")
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
     return FrameList([downloads[value] if is_remote(value) else open_frame(value) for value in values])

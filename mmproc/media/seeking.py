@@ -17,8 +17,9 @@ from av.video.codeccontext import VideoCodecContext
 from mmproc.errors import DecodeError
 from mmproc.limits import Limits
 from mmproc.media.container import decoder_options, open_container
+from mmproc.media.packets import Integers, Keyframe, demux
 from mmproc.media.sources import Encoded
-from mmproc.media.track import Integers, Keyframe, Track, packets
+from mmproc.media.track import Track
 
 _MAX_REORDER = 16  # frames by which H.264 and HEVC may show a frame away from where it is stored
 _SEEK_BEYOND = 64  # packets; a shorter gap is read through
@@ -113,8 +114,9 @@ class _Decoder:
         self.stream = next(s for s in self.container.streams.video if s.index == self.track.stream_index)
         self.codec = self.stream.codec_context
         self.codec.options = decoder_options(self.limits)
-        self.codec.thread_type, self.codec.thread_count = "AUTO", self.threads
-        self.packets, self.position = packets(self.container, self.stream), 0
+        # Frame threads wait on each other, so it takes one more to keep the cores busy.
+        self.codec.thread_type, self.codec.thread_count = "AUTO", self.threads + (self.threads > 1)
+        self.packets, self.position = demux(self.container, self.stream), 0
 
     def move_to(self, start: int) -> None:
         """Make `start` the next packet: by seeking if that lands on the very packet, else by reading on."""
@@ -134,7 +136,7 @@ class _Decoder:
         early = 0 if len(self.stream.index_entries) and "mpeg" not in self.track.demuxer else 1
         with suppress(av.FFmpegError):
             self.container.seek(key.pts - int(early / (self.stream.time_base or 1)), stream=self.stream)
-            self.packets = packets(self.container, self.stream)
+            self.packets = demux(self.container, self.stream)
             for packet in self.packets:
                 if (packet.pos, packet.size, packet.pts) == (key.offset, key.size, key.pts):
                     self.packets, self.position = chain([packet], self.packets), key.position

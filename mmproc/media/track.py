@@ -1,52 +1,43 @@
-"""The map of a video stream, made by reading its packets and decoding only its first frame.
+"""The map of a video stream, made from its packets' times and its first frame.
 
-Headers lie about frame counts, rates and durations, or leave them out. Packets do not.
 A packet's *position* is its place in the file; a frame's *index* is its place on screen.
 """
 
 from __future__ import annotations
 
-import time
-from array import array
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from fractions import Fraction
-from itertools import pairwise
+from itertools import chain, islice, pairwise
 
 import av
 import numpy as np
 from av.container import InputContainer
-from av.stream import Discard
 from av.video.stream import VideoStream
-from numpy.typing import NDArray
 
 from mmproc.errors import DecodeError
 from mmproc.limits import Limits
 from mmproc.media.arrays import Size
 from mmproc.media.container import decoder_options, demuxer_name, open_container, video_streams
 from mmproc.media.orientation import matrix_orientation
+from mmproc.media.packets import (
+    UNKNOWN,
+    Integers,
+    Keyframe,
+    PacketTable,
+    VideoPacket,
+    demux,
+    from_mp4_index,
+    scan,
+)
 from mmproc.media.sources import Encoded
 from mmproc.media.timing import Timing
-from mmproc.media.truncation import is_cut_short
+from mmproc.media.truncation import CUT_SHORT, is_cut_short
 
-Integers = NDArray[np.int64]
-Packet = av.Packet
-
-_UNKNOWN = -(1 << 63)
-_CUT_SHORT = "the video is truncated: its data ends early"
 _FIRST_FRAME_WITHIN = 2000  # packets
-_VP8_SHOWN = 0x10
-_PLACEHOLDER_BYTES = 8  # Xvid marks some of its empty frames as keyframes
-
-
-@dataclass(frozen=True)
-class Keyframe:
-    """A packet that decoding can start from."""
-
-    position: int
-    pts: int | None
-    offset: int | None
-    size: int
+_OPENING = 16  # packets against which an index is checked
+_STREAMS_TRIED = 4
+_LONGEST_GAP = 60  # seconds between broadcast packets; more is a new clock
 
 
 @dataclass(frozen=True)
@@ -66,12 +57,6 @@ class Track:
     """The file does not say in which order frames are shown, so they are counted as they are decoded."""
 
 
-def packets(container: InputContainer, stream: VideoStream) -> Iterator[Packet]:
-    for other in container.streams:
-        other.discard = Discard.default if other.index == stream.index else Discard.all
-    return (packet for packet in container.demux(stream) if packet.size)
-
-
 def read_track(source: Encoded, limits: Limits) -> Track:
     """Map the film in a file. A stream of one frame beside another stream is cover art."""
     tracks: list[Track] = []
@@ -79,14 +64,43 @@ def read_track(source: Encoded, limits: Limits) -> Track:
         with open_container(source, decoder_options(limits)) as container:
             with source.open() as file:
                 if is_cut_short(file, source.size, demuxer_name(container)):
-                    raise DecodeError(_CUT_SHORT)
-            streams = video_streams(container)
-            _check_headers(source, streams[len(tracks)], limits)
-            tracks.append(_Scan(container, streams[len(tracks)], limits).track())
+                    raise DecodeError(CUT_SHORT)
+            streams = video_streams(container)[:_STREAMS_TRIED]
+            tracks.append(_read_stream(source, container, streams[len(tracks)], limits))
         if len(tracks[-1].positions) > 1:
             return tracks[-1]
         if len(tracks) == len(streams):
             return tracks[0]
+
+
+def _read_stream(source: Encoded, container: InputContainer, stream: VideoStream, limits: Limits) -> Track:
+    _check_headers(source, stream, limits)
+    demuxer, packets, watcher = demuxer_name(container), demux(container, stream), _FirstFrame(stream, limits)
+    opening = list(islice(packets, _OPENING))
+    table = from_mp4_index(source, stream, opening) if demuxer == "mov" else None
+    watched = watcher.watch(chain(opening, packets))
+    table = table or scan(stream, watched, limits)
+    while watcher.frame is None and next(watched, None) is not None:
+        pass
+    if (first := watcher.frame) is None or first.pts is None:
+        raise DecodeError("the video has no frame that can be decoded")
+
+    width = max(round(first.width * (stream.sample_aspect_ratio or 1)), 1)
+    limits.check_frame_pixels(max(width, first.width), first.height)
+    matrix = first.side_data.get("DISPLAYMATRIX")
+    positions, timing, counted = _order(stream, demuxer, table, first.pts)
+    return Track(
+        stream_index=stream.index,
+        codec=stream.codec_context.name,
+        demuxer=demuxer,
+        size=(width, first.height),
+        orientation=matrix_orientation(bytes(matrix)) if matrix else 1,
+        timing=timing,
+        positions=positions,
+        packet_count=len(table.pts),
+        keyframes=table.keyframes,
+        counted=counted,
+    )
 
 
 def _check_headers(source: Encoded, stream: VideoStream, limits: Limits) -> None:
@@ -98,99 +112,69 @@ def _check_headers(source: Encoded, stream: VideoStream, limits: Limits) -> None
                     limits.check_frame_pixels(declared.width, declared.height)
     limits.check("max_source_frames", stream.frames, "too many frames in the file")
     if len(entries := stream.index_entries) and entries[-1].pos + entries[-1].size > source.size:
-        raise DecodeError(_CUT_SHORT)
+        raise DecodeError(CUT_SHORT)
 
 
-class _Scan:
-    """One pass over a stream's packets."""
+class _FirstFrame:
+    """Decodes packets as they pass until a frame comes out, since only a frame tells how it is turned."""
 
-    def __init__(self, container: InputContainer, stream: VideoStream, limits: Limits) -> None:
-        self.stream, self.limits, self.demuxer = stream, limits, demuxer_name(container)
-        self.keyframes: list[Keyframe] = []
-        self.hidden: list[int] = []  # by an edit list, or by the codec
-        self.first: av.VideoFrame | None = None
-        stream.codec_context.thread_count = 1
-        stream.codec_context.options = decoder_options(limits)
-        started, stamps, position, cut = time.monotonic(), array("q"), -1, False
-        codec, can_start = stream.codec_context.name, True
-        for position, packet in enumerate(packets(container, stream)):
-            pts, dts, cut = packet.pts, packet.dts, packet.is_corrupt
-            stamps.extend((_UNKNOWN if pts is None else pts, _UNKNOWN if dts is None else dts))
-            stamps.append(packet.duration or 0)
-            if packet.is_discard or (codec == "vp8" and not memoryview(packet)[0] & _VP8_SHOWN):
-                self.hidden.append(position)
-            if packet.is_keyframe and can_start and (codec != "mpeg4" or packet.size > _PLACEHOLDER_BYTES):
-                self.keyframes.append(Keyframe(position, pts, packet.pos, packet.size))
-                # Animations draw on earlier frames, and a jump over new settings would lose them.
-                new_settings = position > 0 and packet.has_sidedata("new_extradata")
-                can_start = codec not in ("gif", "apng") and not new_settings
-            if self.first is None and position < _FIRST_FRAME_WITHIN:
+    def __init__(self, stream: VideoStream, limits: Limits) -> None:
+        self.frame: av.VideoFrame | None = None  # its `pts` is the position of its packet
+        self._codec, self._seen_keyframe = stream.codec_context, False
+        self._codec.thread_count, self._codec.options = 1, decoder_options(limits)
+
+    def watch(self, packets: Iterable[VideoPacket]) -> Iterator[VideoPacket]:
+        for position, packet in enumerate(packets):
+            yield packet
+            if self.frame is None and position < _FIRST_FRAME_WITHIN:
                 packet.pts = position
-                self.look_for_first_frame(packet)
-            if position % 1024 == 0:
-                limits.check("max_source_frames", position, "too many frames in the file")
-                limits.check_decode_time(started)
-        limits.check("max_source_frames", position + 1, "too many frames in the file")
-        if cut:
-            raise DecodeError(_CUT_SHORT)
-        if self.first is None and position >= 0:
-            self.look_for_first_frame(None)
-        self.pts, self.dts, self.lengths = np.array(stamps, np.int64).reshape(-1, 3).T
+                self._seen_keyframe |= packet.is_keyframe
+                self._decode(packet)
+        if self.frame is None:
+            self._decode(None)
 
-    def look_for_first_frame(self, packet: Packet | None) -> None:
+    def _decode(self, packet: VideoPacket | None) -> None:
         try:
-            self.first = next(iter(self.stream.decode(packet)), None)
+            self.frame = next(iter(self._codec.decode(packet)), None)
         except av.InvalidDataError:
-            if self.keyframes:  # before one, errors are normal: a recording may start anywhere
+            if self._seen_keyframe:  # before one, errors are normal: a recording may start anywhere
                 raise
 
-    def track(self) -> Track:
-        if self.first is None or self.first.pts is None:
-            raise DecodeError("the video has no frame that can be decoded")
-        first, stream = self.first, self.stream
-        width = max(round(first.width * (stream.sample_aspect_ratio or 1)), 1)
-        self.limits.check_frame_pixels(max(width, first.width), first.height)
-        matrix = first.side_data.get("DISPLAYMATRIX")
-        rates = [float(rate) for rate in (stream.average_rate, stream.guessed_rate) if rate]
-        tick = stream.time_base or Fraction(1)
 
-        untimed = (self.pts == _UNKNOWN).any() or (len(self.pts) > 1 and np.ptp(self.pts) == 0)
-        stamps = self.dts if untimed or self.demuxer == "avi" else self.pts
-        if untimed and ((stamps == _UNKNOWN).any() or np.ptp(stamps) == 0):
-            tick, stamps = 1 / Fraction(stream.guessed_rate or 25), np.arange(len(stamps))
-            self.lengths[:], rates = 1, [float(1 / tick)]
-        stamps = self.join_recordings(stamps, tick)
-        counted = bool(stream.codec_context.has_b_frames and (np.diff(stamps) >= 0).all())
+def _order(
+    stream: VideoStream, demuxer: str, table: PacketTable, first: int
+) -> tuple[Integers, Timing, bool]:
+    """The positions of the frames that are shown, their times, and whether they must be counted."""
+    tick, lengths = stream.time_base or Fraction(1), table.lengths
+    rates = [float(rate) for rate in (stream.average_rate, stream.guessed_rate) if rate]
+    stamps = table.pts if demuxer != "avi" and _tells_time(table.pts) else table.dts
+    if not _tells_time(stamps):  # a raw stream, which has only a rate
+        tick, stamps = 1 / Fraction(stream.guessed_rate or 25), np.arange(len(stamps))
+        lengths, rates = np.ones_like(stamps), [float(1 / tick)]
+    elif demuxer in ("mpegts", "mpeg") and _tells_time(table.dts):
+        stamps = _join_recordings(stamps, np.diff(table.dts), tick)
+    counted = bool(stream.codec_context.has_b_frames and (np.diff(stamps) >= 0).all())
 
-        positions = np.argsort(stamps, kind="stable")
-        # What lies before the first frame that comes out refers to frames that were cut away.
-        if not (counted and self.hidden):
-            positions = positions[np.flatnonzero(positions == first.pts)[0] :]
-        positions = positions[~np.isin(positions, self.hidden)]
-        times = (stamps[positions] - stamps[positions[0]]) * float(tick.numerator) / tick.denominator
-        return Track(
-            stream_index=stream.index,
-            codec=stream.codec_context.name,
-            demuxer=self.demuxer,
-            size=(width, first.height),
-            orientation=matrix_orientation(bytes(matrix)) if matrix else 1,
-            timing=Timing.measured(times, max(float(int(self.lengths[positions[-1]]) * tick), 0), rates),
-            positions=positions,
-            packet_count=len(stamps),
-            keyframes=self.keyframes,
-            counted=counted,
-        )
+    positions = np.argsort(stamps, kind="stable")
+    if not (counted and table.hidden):  # what lies before the first frame refers to frames that were cut away
+        positions = positions[np.flatnonzero(positions == first)[0] :]
+    positions = positions[~np.isin(positions, table.hidden)]
+    times = (stamps[positions] - stamps[positions[0]]) * float(tick.numerator) / tick.denominator
+    last_length = max(float(int(lengths[positions[-1]]) * tick), 0)
+    return positions, Timing.measured(times, last_length, rates), counted
 
-    def join_recordings(self, stamps: Integers, tick: Fraction) -> Integers:
-        """Where files were joined end to end the clock jumps. Make each part follow the one before."""
-        if self.demuxer not in ("mpegts", "mpeg") or (self.dts == _UNKNOWN).any():
-            return stamps
-        steps = np.diff(self.dts)
-        joins = np.flatnonzero((steps < 0) | (steps * float(tick) > 60)) + 1
-        if not len(joins):
-            return stamps
-        usual = max(int(np.median(steps)), 1)
-        parts = np.split(stamps.copy(), joins)
-        for before, part in pairwise(parts):
-            part += before.max() + usual - part.min()
-        return np.concatenate(parts)
+
+def _tells_time(stamps: Integers) -> bool:
+    return bool(stamps.min() != UNKNOWN and (len(stamps) == 1 or stamps.min() < stamps.max()))
+
+
+def _join_recordings(stamps: Integers, steps: Integers, tick: Fraction) -> Integers:
+    """Where files were joined end to end the clock jumps. Make each part follow the one before."""
+    joins = np.flatnonzero((steps < 0) | (steps * float(tick) > _LONGEST_GAP)) + 1
+    if not len(joins):
+        return stamps
+    usual = max(int(np.median(steps)), 1)
+    parts = np.split(stamps.copy(), joins)
+    for before, part in pairwise(parts):
+        part += before.max() + usual - part.min()
+    return np.concatenate(parts)

@@ -5,10 +5,13 @@ FFmpeg plays what there is of a cut file and reports a normal end, so the sizes 
 
 from __future__ import annotations
 
-import struct
+from collections import deque
 from collections.abc import Callable
 from typing import BinaryIO
 
+from mmproc.media.mp4 import boxes
+
+CUT_SHORT = "the video is truncated: its data ends early"
 _MAX_STEPS = 1_000_000
 
 
@@ -23,17 +26,9 @@ def _read(file: BinaryIO, position: int, count: int) -> bytes:
 
 
 def _mp4(file: BinaryIO, size: int) -> bool:
-    position, kind = 0, b""
-    for _ in range(_MAX_STEPS):
-        if position + 8 > size:
-            return kind == b"moof"  # a fragment's index with no data behind it
-        length, kind, long_length = struct.unpack(">I4sQ", _read(file, position, 16).ljust(16, b"\xff"))
-        length = long_length if length == 1 else length
-        if length < 8:
-            break
-        position += length
-        if position > size:
-            return kind in (b"mdat", b"moov", b"moof")  # anything else is a maker's trailer
+    for kind, (_, end) in deque(boxes(file, (0, size)), maxlen=1):
+        # A fragment's index needs data behind it. An unknown box that overruns is a maker's trailer.
+        return kind == b"moof" or (end > size and kind in (b"mdat", b"moov"))
     return False
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 
 import numpy as np
@@ -97,17 +97,24 @@ def open_video(
             raise OptionError("a video file has its own times; only a list or array of frames takes them")
         with source.open() as file:
             kind = identify(file.read(HEAD_BYTES))
-        if options.video_backend == "decord":
-            from mmproc.media.decord import DecordReader
+        reader = _file_reader(kind, options.video_backend)(source, options, limits)
+        if kind in ("AVIF", "HEIC") and len(reader.times) == 1:  # FFmpeg would give one tile of it
+            raise DecodeError(f"not a video: it is an image ({kind})")
+        return reader
 
-            return DecordReader(source, options, limits)
-        if kind == "WebP":
-            from mmproc.media.animation import WebPReader
 
-            return WebPReader(source, options, limits)
-        from mmproc.media.pyav import PyAVReader
+def _file_reader(kind: str | None, backend: str) -> Callable[[Encoded, DecodeOptions, Limits], VideoReader]:
+    if backend == "decord":
+        from mmproc.media.decord import DecordReader
 
-        return PyAVReader(source, options, limits)
+        return DecordReader
+    if kind == "WebP":
+        from mmproc.media.animation import WebPReader
+
+        return WebPReader
+    from mmproc.media.pyav import PyAVReader
+
+    return PyAVReader
 
 
 class _ListReader(VideoReader):

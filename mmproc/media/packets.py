@@ -1,0 +1,113 @@
+"""The times and keyframes of a stream's packets: from the index of a plain MP4, else by reading them all.
+
+Headers lie about frame counts, rates and durations, or leave them out. Packets do not.
+"""
+
+from __future__ import annotations
+
+import time
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from av import Packet
+from av.container import InputContainer
+from av.stream import Discard
+from av.video.stream import VideoStream
+from numpy.typing import NDArray
+
+from mmproc.errors import DecodeError
+from mmproc.limits import Limits
+from mmproc.media.mp4 import display_delays
+from mmproc.media.sources import Encoded
+from mmproc.media.truncation import CUT_SHORT
+
+Integers = NDArray[np.int64]
+VideoPacket: TypeAlias = "Packet[VideoStream]"
+
+UNKNOWN = -(1 << 63)
+_INDEXED_CODECS = ("h264", "hevc", "libdav1d", "vp9")
+_INDEX_KEYFRAME, _INDEX_DISCARD = 1, 2
+_VP8_SHOWN = 0x10
+_PLACEHOLDER_BYTES = 8  # Xvid marks some of its empty frames as keyframes
+
+
+class Keyframe(NamedTuple):
+    """A packet that decoding can start from."""
+
+    position: int
+    pts: int | None
+    offset: int | None
+    size: int
+
+
+@dataclass(frozen=True)
+class PacketTable:
+    """By position in the file. Times are in the stream's ticks, and may be `UNKNOWN`."""
+
+    pts: Integers
+    dts: Integers
+    lengths: Integers
+    """0 where unknown."""
+    hidden: list[int]
+    """Packets that are decoded but not shown, as before a trim."""
+    keyframes: list[Keyframe]
+
+
+def demux(container: InputContainer, stream: VideoStream) -> Iterator[VideoPacket]:
+    for other in container.streams:
+        other.discard = Discard.default if other.index == stream.index else Discard.all
+    return (packet for packet in container.demux(stream) if packet.size)
+
+
+def scan(stream: VideoStream, packets: Iterable[VideoPacket], limits: Limits) -> PacketTable:
+    started, codec = time.monotonic(), stream.codec_context.name
+    stamps, hidden, keyframes = array("q"), [], []
+    can_start, cut, position = True, False, -1
+    for position, packet in enumerate(packets):
+        pts, dts, cut = packet.pts, packet.dts, packet.is_corrupt
+        stamps.extend(
+            (UNKNOWN if pts is None else pts, UNKNOWN if dts is None else dts, packet.duration or 0)
+        )
+        if packet.is_discard or (codec == "vp8" and not memoryview(packet)[0] & _VP8_SHOWN):
+            hidden.append(position)
+        if packet.is_keyframe and can_start and (codec != "mpeg4" or packet.size > _PLACEHOLDER_BYTES):
+            keyframes.append(Keyframe(position, pts, packet.pos, packet.size))
+            # Animations draw on earlier frames, and a jump over new settings would lose them.
+            new_settings = position > 0 and packet.has_sidedata("new_extradata")
+            can_start = codec not in ("gif", "apng") and not new_settings
+        if position % 1024 == 0:
+            limits.check("max_source_frames", position, "too many frames in the file")
+            limits.check_decode_time(started)
+    limits.check("max_source_frames", position + 1, "too many frames in the file")
+    if cut:
+        raise DecodeError(CUT_SHORT)
+    all_pts, all_dts, lengths = np.frombuffer(stamps, np.int64).reshape(-1, 3).T
+    return PacketTable(all_pts, all_dts, lengths, hidden, keyframes)
+
+
+def from_mp4_index(
+    source: Encoded, stream: VideoStream, opening: Sequence[VideoPacket]
+) -> PacketTable | None:
+    """What `scan` would give, without reading the film. None unless it predicts the `opening` packets."""
+    entries, count = stream.index_entries, stream.frames
+    if stream.codec_context.name not in _INDEXED_CODECS or len(entries) != count or len(opening) >= count:
+        return None
+    with source.open() as file:
+        delays = display_delays(file, source.size, stream.id, count)
+    if delays is None or not opening or opening[0].pts is None or stream.duration is None:
+        return None
+    # One number an entry, since touching each from Python is all the cost.
+    packed = np.fromiter((entry.timestamp * 4 + entry.flags % 4 for entry in entries), np.int64, count)
+    dts, is_key = packed >> 2, (packed & _INDEX_KEYFRAME).astype(bool)
+    pts = dts + delays + (opening[0].pts - dts[0] - delays[0])
+    predicted = zip(pts[: len(opening)].tolist(), is_key, strict=False)
+    if (packed & _INDEX_DISCARD).any() or list(predicted) != [(p.pts, p.is_keyframe) for p in opening]:
+        return None
+    keys = np.flatnonzero(is_key).tolist()
+    keyframes = [Keyframe(key, int(pts[key]), entries[key].pos, entries[key].size) for key in keys]
+    lengths = np.zeros(count, np.int64)
+    lengths[pts.argmax()] = pts.min() + stream.duration - pts.max()
+    return PacketTable(pts, dts, lengths, [], keyframes)
