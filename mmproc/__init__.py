@@ -6,14 +6,46 @@ Names load on first use, so that the cache server needs no decoder and preproces
 from __future__ import annotations
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mmproc.errors import MMProcError
 
+if TYPE_CHECKING:
+    from mmproc.encodings import Encoding, EncodingRegistry
+    from mmproc.generation.config import GenerationConfig
+    from mmproc.generation.engine import Engine
+    from mmproc.image_processors import ImageProcessor, ImageProcessorRegistry
+    from mmproc.inputs import MediaItem, ModelInputs
+    from mmproc.limits import Limits
+    from mmproc.media import MediaPolicy, load_image, load_video
+    from mmproc.processor import MultiModalProcessor
+
+__all__ = [
+    "Encoding",
+    "EncodingRegistry",
+    "Engine",
+    "GenerationConfig",
+    "ImageProcessor",
+    "ImageProcessorRegistry",
+    "Limits",
+    "MMProcError",
+    "MediaItem",
+    "MediaPolicy",
+    "ModelInputs",
+    "MultiModalProcessor",
+    "load_image",
+    "load_video",
+]
+
 _HOMES = {
+    "Encoding": "encodings",
+    "EncodingRegistry": "encodings",
     "Engine": "generation.engine",
     "GenerationConfig": "generation.config",
+    "ImageProcessor": "image_processors",
+    "ImageProcessorRegistry": "image_processors",
     "Limits": "limits",
+    "MediaItem": "inputs",
     "MediaPolicy": "media",
     "ModelInputs": "inputs",
     "MultiModalProcessor": "processor",
@@ -26,3 +58,7 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'mmproc' has no attribute {name!r}")
     return getattr(import_module(f"mmproc.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -110,5 +110,7 @@ def _fetch(repository: str, revision: str | None) -> Path:
         )
     except Exception as error:  # the hub client raises its HTTP library's errors as well as its own
         cause = " ".join(line for line in str(error).splitlines()[:3] if line)
-        raise CheckpointError(f"{repository} is not a folder, and the hub did not give it: {cause}") from error
+        raise CheckpointError(
+            f"{repository} is not a folder, and the hub did not give it: {cause}"
+        ) from error
     return Path(str(path))

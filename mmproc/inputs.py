@@ -36,6 +36,8 @@ class MediaItem:
     pixels: Pixels = field(repr=False)
     """(frames or tiles, height, width, 3), read-only."""
     grid_thw: tuple[int, int, int]
+    token_grid: tuple[int, int, int] = field(repr=False)
+    """How the placeholder tokens lie over the item: frame groups or tiles, rows and columns."""
     layout: PatchLayout = field(repr=False)
     source_size: tuple[int, int]
     """Width and height of the original, upright and with square pixels."""
@@ -54,7 +56,7 @@ class MediaItem:
         return sum(span.length for span in self.spans)
 
     def to_source(self, coordinates: ArrayLike) -> NDArray[np.float64]:
-        """Map points (..., 2) or boxes (..., 4), x before y, from the model's coordinates to source pixels."""
+        """Map points (..., 2) or boxes (..., 4), x first, from the model's coordinates to source pixels."""
         try:
             values = np.asarray(coordinates, np.float64)
         except (TypeError, ValueError) as error:

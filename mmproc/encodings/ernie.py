@@ -1,0 +1,52 @@
+"""ERNIE-4.5-VL, in transformers' layout and in the maker's."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from mmproc.checkpoint import Checkpoint
+from mmproc.encodings.base import EncodingRegistry
+from mmproc.encodings.grid import GridEncoding
+from mmproc.inputs import TOKEN_TYPES, Ints, Modality
+from mmproc.tokenizer import Tokenizer
+
+
+@EncodingRegistry.register("ernie4_5_vl_moe")
+class ErnieEncoding(GridEncoding):
+    thinks = True
+    reasoning_share = 0.8
+    tool_result_frame = ("<tool_output>\n", "\n</tool_output>\n")
+
+    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
+        super().__init__(checkpoint, tokenizer)
+
+        def tokens(role: str, suffix: str) -> dict[Modality, str]:
+            named = tokenizer.named_tokens
+            return {kind: named.get(f"{kind}_{role}", f"<|{kind.upper()}_{suffix}|>") for kind in TOKEN_TYPES}
+
+        self.placeholders = tokens("token", "PLACEHOLDER")
+        self.openers = tuple(tokens("start_token", "START").values())
+        self.closers = tuple(tokens("end_token", "END").values())
+
+    def markers(self, modality: Modality) -> Sequence[str]:
+        return (f"<|{modality}@placeholder|>", self.placeholders[modality])
+
+    def token_extras(self, input_ids: Ints, token_type_ids: Ints) -> dict[str, Ints]:
+        """The tokens around an item go to the vision experts too."""
+        experts = token_type_ids.copy()
+        for kind, *boundaries in zip(TOKEN_TYPES.values(), self.openers, self.closers, strict=True):
+            for token in boundaries:
+                experts[input_ids == self.tokenizer.token_id(token)] = kind
+        return {"moe_mm_token_type_ids": experts}
+
+
+@EncodingRegistry.register("ernie4_5_moe_vl")
+class MakersErnieEncoding(ErnieEncoding):
+    """The maker's vocabulary has no video token: the image token fills videos too."""
+
+    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
+        super().__init__(checkpoint, tokenizer)
+        self.placeholders = dict.fromkeys(TOKEN_TYPES, self.placeholders["image"])
+
+    def markers(self, modality: Modality) -> Sequence[str]:
+        return super().markers(modality) if modality == "image" else ("<|video@placeholder|>",)

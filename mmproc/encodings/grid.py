@@ -1,0 +1,26 @@
+"""The part shared by families whose tokens have a time, a row and a column."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from mmproc.encodings.base import Arrays, Encoding
+from mmproc.inputs import Ints, ModelInputs
+from mmproc.plan import ItemPlan
+
+_PIXEL_KEYS = {"image": "pixel_values", "video": "pixel_values_videos"}
+
+
+class GridEncoding(Encoding):
+    def positions(self, plan: ItemPlan, length: int) -> Ints:
+        _, rows, columns = plan.token_grid
+        return np.indices((length // (rows * columns), rows, columns), np.int64).reshape(3, length)
+
+    @classmethod
+    def media_arrays(cls, inputs: ModelInputs) -> Arrays:
+        arrays: Arrays = {"mm_token_type_ids": np.array([inputs.token_type_ids])}
+        for modality, key in _PIXEL_KEYS.items():
+            if items := [item for item in inputs.items if item.modality == modality]:
+                arrays[key] = cls.pixel_values(items)
+                arrays[f"{modality}_grid_thw"] = np.array([item.grid_thw for item in items], np.int64)
+        return arrays

@@ -1,0 +1,29 @@
+"""PaddleOCR-VL."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mmproc.checkpoint import Checkpoint
+from mmproc.encodings.base import EncodingRegistry
+from mmproc.encodings.grid import GridEncoding
+from mmproc.inputs import MediaItem
+from mmproc.tokenizer import Tokenizer
+
+
+@EncodingRegistry.register("paddleocr_vl")
+class PaddleOcrEncoding(GridEncoding):
+    openers = ("<|IMAGE_START|>",)
+    closers = ("<|IMAGE_END|>",)
+
+    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
+        super().__init__(checkpoint, tokenizer)
+        self.placeholders = {"image": tokenizer.named_tokens.get("image_token", "<|IMAGE_PLACEHOLDER|>")}
+
+    @classmethod
+    def pixel_values(cls, items: Sequence[MediaItem]) -> NDArray[np.float32]:
+        values, side = super().pixel_values(items), items[0].layout.patch_size
+        return values.reshape(len(values), -1, side, side)

@@ -1,0 +1,53 @@
+"""Qwen2-VL, and Qwen2.5-VL, whose time positions follow the clock."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from mmproc.checkpoint import Checkpoint
+from mmproc.encodings.base import Arrays, EncodingRegistry
+from mmproc.encodings.grid import GridEncoding
+from mmproc.inputs import Ints, ModelInputs
+from mmproc.plan import ItemPlan
+from mmproc.tokenizer import Tokenizer
+
+
+@EncodingRegistry.register("qwen2_vl")
+class Qwen2Encoding(GridEncoding):
+    openers = ("<|vision_start|>",)
+    closers = ("<|vision_end|>",)
+
+    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
+        super().__init__(checkpoint, tokenizer)
+        self.placeholders = {
+            "image": tokenizer.named_tokens.get("image_token", "<|image_pad|>"),
+            "video": tokenizer.named_tokens.get("video_token", "<|video_pad|>"),
+        }
+        self.frames_per_group: int = checkpoint.media_config("video").get("temporal_patch_size", 2)
+
+
+@EncodingRegistry.register("qwen2_5_vl")
+class Qwen25Encoding(Qwen2Encoding):
+    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
+        super().__init__(checkpoint, tokenizer)
+        self._tokens_per_second = checkpoint.config.get("vision_config", {}).get("tokens_per_second", 4)
+
+    def positions(self, plan: ItemPlan, length: int) -> Ints:
+        positions = super().positions(plan, length)
+        if (frames := plan.frames) is None:
+            return positions
+        if frames.constant_rate:  # in float32, as the model does it: the truncation depends on that
+            step = np.float32(self._tokens_per_second) * np.float32(self.frames_per_group / frames.fps)
+            ticks = np.arange(plan.token_grid[0], dtype=np.float32) * step
+        else:
+            starts = np.array(frames.times[:: self.frames_per_group])
+            ticks = (starts - starts[0]) * self._tokens_per_second + 1e-6
+        positions[0] = ticks.astype(np.int64)[positions[0]]
+        return positions
+
+    @classmethod
+    def media_arrays(cls, inputs: ModelInputs) -> Arrays:
+        arrays = super().media_arrays(inputs)
+        if seconds := [item.layout.temporal_size / item.fps for item in inputs.items if item.fps]:
+            arrays["second_per_grid_ts"] = np.array(seconds, np.float32)
+        return arrays

@@ -1,0 +1,106 @@
+"""SmolVLM and SmolVLM2: labelled tiles at 1-D positions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from tokenizers import pre_tokenizers
+
+from mmproc.checkpoint import Checkpoint
+from mmproc.encodings.base import Arrays, Encoding, EncodingRegistry
+from mmproc.inputs import MediaItem, Modality, ModelInputs
+from mmproc.plan import Frames, ItemPlan
+from mmproc.tokenizer import Tokenizer
+
+_EDGE = "<fake_token_around_image>"
+_IMAGE = "<image>"
+_VIDEO = "<video>"
+_WHOLE = f"{_EDGE}<global-img>{_IMAGE}{_EDGE}"
+_ONES = """one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen
+seventeen eighteen nineteen"""
+_TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
+_SCALES = ((10**6, "million"), (1000, "thousand"), (100, "hundred"))
+
+
+class _TileEncoding(Encoding):
+    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
+        super().__init__(checkpoint, tokenizer)
+        self.placeholders = {"image": _IMAGE, "video": _IMAGE}
+
+    def expand(self, plan: ItemPlan) -> str:
+        if plan.shape[0] == 1:
+            return _WHOLE
+        columns, rows = (range(1, side // plan.shape[1] + 1) for side in plan.resized_size)
+        lines = ("".join(f"{_EDGE}<row_{row}_col_{column}>{_IMAGE}" for column in columns) for row in rows)
+        return "\n".join(lines) + "\n\n" + _WHOLE
+
+    @classmethod
+    def pixel_values(cls, items: Sequence[MediaItem]) -> NDArray[np.float32]:
+        side = items[0].layout.patch_size
+        return super().pixel_values(items).reshape(-1, 3, side, side)
+
+    @classmethod
+    def media_arrays(cls, inputs: ModelInputs) -> Arrays:
+        if not inputs.items:
+            return {}
+        values = cls._batched(inputs.items)
+        mask = np.ones(values.shape[:2] + values.shape[3:], np.int64)
+        return {"pixel_values": values, "pixel_attention_mask": mask}
+
+    @classmethod
+    def _batched(cls, items: Sequence[MediaItem]) -> NDArray[np.float32]:
+        """All tiles in one row; but videos alone get a row each, padded with tiles that the model drops."""
+        if len(items) == 1 or any(item.modality == "image" for item in items):
+            return cls.pixel_values(items)[None]
+        side = items[0].layout.patch_size
+        values = np.zeros((len(items), max(len(item.pixels) for item in items), 3, side, side), np.float32)
+        for row, item in zip(values, items, strict=True):
+            row[: len(item.pixels)] = cls.pixel_values([item])
+        return values
+
+
+@EncodingRegistry.register("idefics3")
+class Idefics3Encoding(_TileEncoding):
+    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
+        super().__init__(checkpoint, tokenizer)
+        # For this model type transformers builds the named class, which splits text in its own way.
+        config = checkpoint.json("tokenizer_config.json")
+        if config.get("tokenizer_class", "").startswith("GPT2Tokenizer"):
+            prefix = bool(config.get("add_prefix_space"))
+            tokenizer.backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=prefix)
+
+
+@EncodingRegistry.register("smolvlm")
+class SmolVlmEncoding(_TileEncoding):
+    def markers(self, modality: Modality) -> Sequence[str]:
+        return (_IMAGE if modality == "image" else _VIDEO,)
+
+    def template_part(self, modality: Modality) -> dict[str, Any]:
+        """The published templates have no rule for video, so its marker goes in as text."""
+        return super().template_part(modality) if modality == "image" else {"type": "text", "text": _VIDEO}
+
+    def expand(self, plan: ItemPlan) -> str:
+        return super().expand(plan) if plan.frames is None else _video_text(plan.frames)
+
+
+def _video_text(frames: Frames) -> str:
+    """The wording that the model was trained on."""
+    count, length = in_words(len(frames)), timedelta(seconds=int(frames.duration))
+    opening = f"You are provided the following series of {count} frames from a {length} [H:MM:SS] video.\n"
+    lines = (f"\nFrame from {int(time // 60):02}:{int(time % 60):02}:{_WHOLE}" for time in frames.times)
+    return opening + "".join(lines) + "\n\n"
+
+
+def in_words(number: int) -> str:
+    """A count from 1, as num2words spells it. That package is under the LGPL, so only the tests use it."""
+    if number < 20:
+        return _ONES.split()[number - 1]
+    if number < 100:
+        return _TENS.split()[number // 10 - 2] + (f"-{in_words(number % 10)}" if number % 10 else "")
+    unit, name = next(scale for scale in _SCALES if number >= scale[0])
+    head, rest = f"{in_words(number // unit)} {name}", number % unit
+    return head if not rest else f"{head}{' and' if rest < 100 else ','} {in_words(rest)}"

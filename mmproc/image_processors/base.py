@@ -1,0 +1,131 @@
+"""What a family says about pixels."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+
+from mmproc.checkpoint import Checkpoint
+from mmproc.errors import CheckpointError
+from mmproc.image_processors.kernel import Filter, resize
+from mmproc.inputs import Ints, Modality
+from mmproc.layout import PatchLayout, Pixels
+from mmproc.options import Check, Options
+from mmproc.plan import Clip, Frames, Grid, ItemPlan, Size
+from mmproc.registry import Registry
+
+_FILTERS: Mapping[int, Filter] = {1: "lanczos", 2: "bilinear", 3: "bicubic"}  # Pillow's numbers
+
+
+class ImageProcessor(ABC):
+    """Plans items from their headers, by arithmetic alone, and resizes frames to a plan.
+
+    Instances are shared between threads and pickled, so they hold plain data and do not change.
+    """
+
+    options: ClassVar[Mapping[Modality, Mapping[str, Check]]]
+    """The options of each modality that the family takes. A modality that is absent is refused."""
+    defaults: ClassVar[Mapping[Modality, Mapping[str, Any]]] = {}
+    """Values for the settings that a checkpoint's preprocessor configs may leave out."""
+    low_detail: ClassVar[Options] = {}
+    """The options that OpenAI's `"detail": "low"` stands for."""
+    coordinate_range: ClassVar[int | None] = None
+    """See `MediaItem.coordinate_range`."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.settings: dict[Modality, dict[str, Any]] = {
+            modality: {"resample": 3, **self.defaults.get(modality, {}), **self.read(checkpoint, modality)}
+            for modality in self.options
+        }
+        for settings in self.settings.values():
+            if settings["resample"] not in _FILTERS or not settings.get("do_resize", True):
+                raise CheckpointError(
+                    f"{checkpoint.name} must resize, and with a Lanczos, bilinear or bicubic filter"
+                )
+
+    def read(self, checkpoint: Checkpoint, modality: Modality) -> dict[str, Any]:
+        """The checkpoint's settings for a modality."""
+        return checkpoint.media_config(modality)
+
+    def settle(self, modality: Modality, options: dict[str, Any]) -> Options:
+        """Bring one level's options into the form that planning reads, and refuse contradictions."""
+        return options
+
+    @abstractmethod
+    def layout(self, modality: Modality) -> PatchLayout:
+        """How the uint8 pixels become the vision tower's input."""
+
+    @abstractmethod
+    def plan_image(self, size: Size, options: Options) -> ItemPlan: ...
+
+    def sample(self, clip: Clip, options: Options) -> Ints:
+        """Which of the clip's steps to take. A family with video implements this."""
+        raise NotImplementedError
+
+    def plan_video(self, size: Size, frames: Frames, options: Options) -> ItemPlan:
+        """A family with video implements this."""
+        raise NotImplementedError
+
+    def shrink(self, plan: ItemPlan, scale: float, clip: Clip | None, options: Options) -> ItemPlan:
+        """A plan with about `scale` (0 to 1) times the tokens, or the smallest one that `options` allow."""
+        return plan
+
+    @abstractmethod
+    def grid_tokens(self, grid_thw: Grid) -> int:
+        """How many placeholder tokens an item with this grid fills."""
+
+    @abstractmethod
+    def max_tokens(self, modality: Modality, options: Options) -> int:
+        """An upper bound on one item's placeholder tokens."""
+
+    def fingerprint(self, plan: ItemPlan) -> str:
+        """Whatever shapes the pixels besides the plan and the source. It goes into the cache key."""
+        return self.filter(plan.modality)
+
+    def filter(self, modality: Modality) -> Filter:
+        return _FILTERS[self.settings[modality]["resample"]]
+
+    def render_image(self, image: Pixels, plan: ItemPlan, out: Pixels) -> None:
+        """Fill `out`, of `plan.shape`, from a decoded (H, W, 3) image."""
+        self.resize(image, plan, out[0])
+
+    def render_frame(self, frame: Pixels, seconds: float, plan: ItemPlan, out: Pixels) -> None:
+        """Fill `out`, one frame of `plan.shape`, from a decoded (H, W, 3) frame."""
+        self.resize(frame, plan, out)
+
+    def resize(self, image: Pixels, plan: ItemPlan, out: Pixels | None = None) -> Pixels:
+        """The image at `plan.resized_size`."""
+        resample = self.filter(plan.modality)
+        reduced_by_decoder = image.shape[1::-1] != plan.source_size
+        for width, height in () if reduced_by_decoder else plan.via:
+            image = resize(image, height, width, resample)
+        return resize(image, plan.resized_size[1], plan.resized_size[0], resample, out)
+
+    def patch_layout(self, modality: Modality, patch: int, block: int, temporal: int) -> PatchLayout:
+        """A layout with the checkpoint's rescaling and normalisation."""
+        settings = self.settings[modality]
+        normalised = settings.get("do_normalize", True)
+        unit = 255 * (settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 1)
+        mean = np.broadcast_to(settings["image_mean"] if normalised else 0, 3) / unit
+        std = np.broadcast_to(settings["image_std"] if normalised else 1, 3) / unit
+        return PatchLayout(patch, block, temporal, tuple(mean.tolist()), tuple(std.tolist()))
+
+
+ImageProcessorRegistry = Registry[type[ImageProcessor]](
+    "image processor",
+    builtins={
+        "ernie4_5_moe_vl": "mmproc.image_processors.ernie",
+        "ernie4_5_vl_moe": "mmproc.image_processors.ernie",
+        "idefics3": "mmproc.image_processors.smolvlm",
+        "paddleocr_vl": "mmproc.image_processors.paddleocr",
+        "qwen2_5_vl": "mmproc.image_processors.qwen2",
+        "qwen2_vl": "mmproc.image_processors.qwen2",
+        "qwen3_vl": "mmproc.image_processors.qwen3",
+        "qwen3_vl_moe": "mmproc.image_processors.qwen3",
+        "smolvlm": "mmproc.image_processors.smolvlm",
+    },
+    entry_point_group="mmproc.image_processors",
+)

@@ -1,0 +1,81 @@
+"""Qwen3-VL, whose video budget is for the whole clip."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+
+from mmproc.image_processors.base import ImageProcessorRegistry
+from mmproc.image_processors.patches import PatchImageProcessor, fit
+from mmproc.image_processors.qwen2 import IMAGE_DEFAULTS, QWEN_OPTIONS, SAMPLING_DEFAULTS
+from mmproc.inputs import Ints, Modality
+from mmproc.options import Options
+from mmproc.plan import Clip, Frames, ItemPlan, Size
+
+
+@ImageProcessorRegistry.register("qwen3_vl", "qwen3_vl_moe")
+class Qwen3ImageProcessor(PatchImageProcessor):
+    """For video, the checkpoint's pixel bounds and the `size` option count every frame of the clip.
+
+    The `min_pixels` and `max_pixels` options bound one frame, as in the other families.
+    """
+
+    options = QWEN_OPTIONS
+    coordinate_range = 1000
+    defaults: ClassVar[Mapping[Modality, Mapping[str, Any]]] = {
+        "image": IMAGE_DEFAULTS,
+        "video": {
+            **SAMPLING_DEFAULTS,
+            "image_mean": 0.5,
+            "image_std": 0.5,
+            "patch_size": 16,
+            "merge_size": 2,
+            "temporal_patch_size": 2,
+            "min_pixels": 128 * 32**2,
+            "max_pixels": 768 * 32**2,
+            "cap_pixels_per_frame": True,
+            "max_video_tokens": 768,
+        },
+    }
+
+    def settle(self, modality: Modality, options: dict[str, Any]) -> Options:
+        if modality == "video":
+            options.update(options.pop("size", {}))
+            if "total_pixels" in options:
+                options["longest_edge"] = options.pop("total_pixels") * self.group
+        return super().settle(modality, options)
+
+    def sample(self, clip: Clip, options: Options) -> Ints:
+        wanted = options.get("num_frames", int(self.frames_wanted(clip, options)))
+        return np.linspace(0, len(clip) - 1, wanted).round().astype(np.int64)
+
+    def plan_video(self, size: Size, frames: Frames, options: Options) -> ItemPlan:
+        unit, (width, height) = self.unit("video"), self.asked_size(size, options)
+        if min(width, height) < unit:
+            scale = unit / min(width, height)
+            width, height = int(width * scale), int(height * scale)
+        budget = self._clip_budget(options, len(frames))
+        return self.plan_at(size, fit((width, height), unit, *budget, self._padded(len(frames))), frames)
+
+    def budget(self, modality: Modality, options: Options, frames: int = 1) -> tuple[int, int]:
+        if modality == "image":
+            return super().budget(modality, options)
+        least, most = self._clip_budget(options, frames)
+        return math.ceil(least / self._padded(frames)), math.ceil(most / self._padded(frames))
+
+    def _padded(self, frames: int) -> int:
+        return frames + -frames % self.group
+
+    def _clip_budget(self, options: Options, frames: int) -> tuple[int, int]:
+        least = options.get("shortest_edge", self.settings["video"]["min_pixels"])
+        most = options.get("longest_edge", self.settings["video"]["max_pixels"])
+        if self.setting("video", options, "cap_pixels_per_frame"):
+            cap = self.setting("video", options, "max_video_tokens") * self.unit("video") ** 2
+            cap = max(cap, options.get("min_pixels", 0))
+            most = frames * max(min(cap, most // frames), int(least * 1.05))
+        if "max_pixels" in options:
+            most = min(most, options["max_pixels"] * self._padded(frames))
+        return max(least, min(options.get("min_pixels", 0) * self._padded(frames), most)), most

@@ -1,0 +1,177 @@
+"""SmolVLM and SmolVLM2: square tiles, then the whole picture as one more."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+
+from mmproc.checkpoint import Checkpoint
+from mmproc.image_processors.base import ImageProcessor, ImageProcessorRegistry
+from mmproc.image_processors.kernel import resize
+from mmproc.inputs import Ints, Modality
+from mmproc.layout import PatchLayout, Pixels
+from mmproc.options import SAMPLING, Check, Options, edges, flag
+from mmproc.plan import Clip, Frames, Grid, ItemPlan, Size
+
+_LONGEST_SIDE = 4096
+_SKIPPED_SECONDS = 1  # at each end of a clip that is too long to sample at the full rate
+_IMAGE_OPTIONS: Mapping[str, Check] = {"do_image_splitting": flag, "size": edges("longest_edge")}
+_DEFAULTS = {
+    "resample": 1,
+    "image_mean": 0.5,
+    "image_std": 0.5,
+    "size": {"longest_edge": 4 * 364},
+    "max_image_size": {"longest_edge": 364},
+    "do_image_splitting": True,
+    "fps": 1,
+    "num_frames": 64,
+}
+
+
+def _scaled(size: Size, longest: int) -> Size:
+    """The size with this longest side; the other is truncated."""
+    aspect = size[0] / size[1]
+    return (longest, int(longest / aspect)) if size[0] >= size[1] else (int(longest * aspect), longest)
+
+
+def _first_step(size: Size, longest: int) -> Size:
+    """As `_scaled`, with the short side made even."""
+    width, height = _scaled(size, longest)
+    if size[0] >= size[1]:
+        return width, max(height + height % 2, 1)
+    return max(width + width % 2, 1), height
+
+
+@ImageProcessorRegistry.register("idefics3")
+class Idefics3ImageProcessor(ImageProcessor):
+    options: ClassVar[Mapping[Modality, Mapping[str, Check]]] = {"image": _IMAGE_OPTIONS}
+    defaults: ClassVar[Mapping[Modality, Mapping[str, Any]]] = {"image": _DEFAULTS, "video": _DEFAULTS}
+    low_detail: ClassVar[Options] = {"do_image_splitting": False}
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        self._patch: int = checkpoint.config.get("vision_config", {}).get("patch_size", 32)
+        self._tile_tokens: int = checkpoint.json("processor_config.json").get("image_seq_len", 169)
+
+    def layout(self, modality: Modality) -> PatchLayout:
+        return self.patch_layout(modality, self._tile(modality), block=1, temporal=1)
+
+    def plan_image(self, size: Size, options: Options) -> ItemPlan:
+        tile, via = self._tile("image"), _first_step(size, self._longest("image", options))
+        if max(via) > _LONGEST_SIDE:
+            width, height = _scaled(via, _LONGEST_SIDE)
+            via = max(width, 1), max(height, 1)
+        columns = rows = 1
+        if options.get("do_image_splitting", self.settings["image"]["do_image_splitting"]):
+            columns, rows = (
+                max(math.ceil(side / tile), 1) for side in _scaled(via, -(-max(via) // tile) * tile)
+            )
+        tiles = 1 if columns * rows == 1 else columns * rows + 1
+        return self._plan("image", size, via, (columns * tile, rows * tile), tiles)
+
+    def shrink(self, plan: ItemPlan, scale: float, clip: Clip | None, options: Options) -> ItemPlan:
+        tile = self._tile("image")
+        if plan.shape[0] == 1:
+            return plan
+        across = math.ceil(max(plan.resized_size) / tile * math.sqrt(scale))
+        return self.plan_image(
+            plan.source_size, {"size": {"longest_edge": across * tile}, "do_image_splitting": True}
+        )
+
+    def render_image(self, image: Pixels, plan: ItemPlan, out: Pixels) -> None:
+        if len(out) == 1:
+            return super().render_image(image, plan, out)
+        tile, picture = self._tile("image"), self.resize(image, plan)
+        columns, rows = (side // tile for side in plan.resized_size)
+        tiles = picture.reshape(rows, tile, columns, tile, 3).swapaxes(1, 2)
+        out[:-1].reshape(tiles.shape)[...] = tiles
+        resize(picture, tile, tile, self.filter("image"), out[-1])
+
+    def grid_tokens(self, grid_thw: Grid) -> int:
+        return grid_thw[0] * self._tile_tokens
+
+    def max_tokens(self, modality: Modality, options: Options) -> int:
+        return self.plan_image((1, 1), options).num_tokens  # a square has the most tiles
+
+    def _tile(self, modality: Modality) -> int:
+        return int(self.settings[modality]["max_image_size"]["longest_edge"])
+
+    def _longest(self, modality: Modality, options: Options) -> int:
+        return int((options.get("size") or self.settings[modality]["size"])["longest_edge"])
+
+    def _plan(
+        self,
+        modality: Modality,
+        size: Size,
+        via: Size,
+        resized: Size,
+        tiles: int,
+        frames: Frames | None = None,
+    ) -> ItemPlan:
+        tile, rows = self._tile(modality), math.isqrt(self._tile_tokens)
+        rows = rows if rows * rows == self._tile_tokens else 1
+        return ItemPlan(
+            modality,
+            size,
+            resized,
+            shape=(tiles, tile, tile),
+            grid_thw=(tiles, tile // self._patch, tile // self._patch),
+            token_grid=(tiles, rows, self._tile_tokens // rows),
+            frames=frames,
+            via=(via,),
+        )
+
+
+@ImageProcessorRegistry.register("smolvlm")
+class SmolVlmImageProcessor(Idefics3ImageProcessor):
+    """A frame is one tile. As in transformers, `num_frames` caps what `fps` gives."""
+
+    options: ClassVar[Mapping[Modality, Mapping[str, Check]]] = {
+        "image": _IMAGE_OPTIONS,
+        "video": {**SAMPLING, "size": edges("longest_edge")},
+    }
+
+    def read(self, checkpoint: Checkpoint, modality: Modality) -> dict[str, Any]:
+        settings = checkpoint.media_config(modality)
+        if modality == "video" and (sampling := settings.get("video_sampling")):
+            settings.update(fps=sampling["fps"], num_frames=sampling["max_frames"])
+            settings.setdefault("size", sampling["video_size"])
+        return settings
+
+    def sample(self, clip: Clip, options: Options) -> Ints:
+        fps, most = options.get("fps", self.settings["video"]["fps"]), self._most_frames(options)
+        wanted = min(max(round(fps * clip.duration), options.get("min_frames", 1)), most)
+        first, last = 0, len(clip) - 1
+        if clip.duration - 2 * _SKIPPED_SECONDS > most * fps:
+            skipped = _SKIPPED_SECONDS * clip.fps
+            if int(skipped) < (end := min(int(len(clip) - skipped), last)):
+                first, last = int(skipped), end
+        return np.unique(np.linspace(first, last, min(wanted, len(clip)), dtype=np.int64))
+
+    def plan_video(self, size: Size, frames: Frames, options: Options) -> ItemPlan:
+        tile, via = (
+            self._tile("video"),
+            _first_step(size, min(self._longest("video", options), _LONGEST_SIDE)),
+        )
+        return self._plan("video", size, via, (tile, tile), len(frames), frames)
+
+    def shrink(self, plan: ItemPlan, scale: float, clip: Clip | None, options: Options) -> ItemPlan:
+        if clip is None:
+            return super().shrink(plan, scale, clip, options)
+        kept = max(round(plan.shape[0] * scale), options.get("min_frames", 1))
+        if kept >= plan.shape[0]:
+            return plan
+        frames = clip.at_steps(np.linspace(0, len(clip) - 1, kept, dtype=np.int64))
+        return self.plan_video(plan.source_size, frames, options)
+
+    def max_tokens(self, modality: Modality, options: Options) -> int:
+        if modality == "image":
+            return super().max_tokens(modality, options)
+        return self._most_frames(options) * self._tile_tokens
+
+    def _most_frames(self, options: Options) -> int:
+        default = max(self.settings["video"]["num_frames"], options.get("min_frames", 1))
+        return int(options.get("num_frames", options.get("max_frames", default)))

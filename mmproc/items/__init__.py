@@ -1,0 +1,1 @@
+"""From a media part to its plan, and from a plan to pixels."""

@@ -1,0 +1,90 @@
+"""Finds each part's source and reads its header."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from mmproc.errors import located
+from mmproc.items.header import Header
+from mmproc.items.threads import in_threads
+from mmproc.limits import Limits
+from mmproc.media import (
+    DecodeOptions,
+    ImageReader,
+    MediaPolicy,
+    Source,
+    Video,
+    VideoReader,
+    is_remote,
+    open_image,
+    open_source,
+    open_video,
+)
+from mmproc.messages import MediaPart
+from mmproc.options import Options
+from mmproc.plan import Clip
+
+_DOWNLOADS_AT_ONCE = 16
+
+
+@dataclass(frozen=True, eq=False)
+class Item:
+    """A part whose header is known. One that has only a uuid has no reader."""
+
+    part: MediaPart
+    options: Options
+    header: Header
+    content: Source | bytes
+    """The source, or the digest that a uuid's record gave."""
+    reader: ImageReader | VideoReader | None = None
+
+    def digest(self) -> bytes:
+        with located(self.part.where):
+            return self.content if isinstance(self.content, bytes) else self.content.digest()
+
+
+@dataclass(frozen=True)
+class Opener:
+    policy: MediaPolicy
+    limits: Limits
+    decoding: DecodeOptions
+
+    def open(self, parts: Sequence[tuple[MediaPart, Options]], stack: ExitStack) -> list[Item]:
+        """Open parts that have data, for as long as `stack` lasts. Downloads run together, each once."""
+        first = {_identity(part): part for part, _ in reversed(parts)}
+        ordered = [part for part, _ in parts if first[_identity(part)] is part]
+        remote = [part for part in ordered if is_remote(part.source)]
+
+        def find(part: MediaPart) -> Source:
+            value = part.source.frames if isinstance(part.source, Video) else part.source
+            with located(part.where):
+                return stack.enter_context(open_source(value, self.policy, self.limits, part.modality))
+
+        sources = {_identity(part): find(part) for part in ordered if not is_remote(part.source)}
+        downloaded = in_threads(find, remote, min(len(remote), _DOWNLOADS_AT_ONCE))
+        sources.update(zip(map(_identity, remote), downloaded, strict=True))
+        return [self._read_header(part, options, sources[_identity(part)]) for part, options in parts]
+
+    def _read_header(self, part: MediaPart, options: Options, source: Source) -> Item:
+        with located(part.where):
+            if part.modality == "image":
+                page = options.get("page", 0)
+                image = open_image(source, self.decoding, self.limits, page)
+                return Item(part, options, Header(image.size, page), source, image)
+            fps, times = options.get("source_fps"), options.get("timestamps")
+            if fps is None and times is None and isinstance(part.source, Video):
+                times = part.source.timestamps
+            fps_describes = source.holds_frames and fps is None and times is None
+            video = open_video(
+                source, self.decoding, self.limits, options.get("fps") if fps_describes else fps, times
+            )
+            clip = Clip(video.times, video.fps, video.duration, video.constant_rate)
+            return Item(
+                part, options, Header(video.size, 0, clip, source.holds_frames, fps_describes), source, video
+            )
+
+
+def _identity(part: MediaPart) -> Hashable:
+    return part.source if isinstance(part.source, str) else id(part.source)

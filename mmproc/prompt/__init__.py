@@ -1,0 +1,1 @@
+"""From a request to packed tokens that fit a context."""

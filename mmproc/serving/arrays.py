@@ -1,0 +1,75 @@
+"""`ModelInputs` as the `multimodal_inputs` dict."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from mmproc.encodings import Encoding
+from mmproc.image_processors import ImageProcessor
+from mmproc.inputs import Ints, MediaItem, ModelInputs, Span
+from mmproc.options import refuse
+
+_MEDIA_FIELDS = ("images", "grid_thw", "image_type_ids", "mm_hashes", "mm_positions", "fps")
+
+
+def multimodal_inputs(inputs: ModelInputs, encoding: Encoding) -> dict[str, Any]:
+    items = inputs.items
+    result: dict[str, Any] = {
+        "input_ids": inputs.input_ids,
+        "token_type_ids": inputs.token_type_ids,
+        "position_ids": np.ascontiguousarray(inputs.position_ids.T),
+        **inputs.token_extras,
+        "num_input_image_tokens": sum(item.num_tokens for item in items if item.modality == "image"),
+        "num_input_video_tokens": sum(item.num_tokens for item in items if item.modality == "video"),
+        **dict.fromkeys(_MEDIA_FIELDS),
+    }
+    if items:
+        is_video = np.array([item.modality == "video" for item in items], np.int64)
+        result.update(
+            images=encoding.pixel_values(items),
+            grid_thw=inputs.grid_thw,
+            image_type_ids=np.repeat(is_video, inputs.grid_thw[:, 0]),
+            mm_hashes=[item.key for item in items],
+            mm_positions=[_reach(item) for item in items],
+            fps=[item.fps or 0.0 for item in items],
+        )
+    return result
+
+
+def with_tokens(arrays: Mapping[str, Any], ids: Ints, encoding: Encoding) -> dict[str, Any]:
+    """A copy of `multimodal_inputs` with text tokens appended. The media arrays are shared."""
+    extra_names = encoding.token_extras(ids, np.zeros_like(ids))
+    longer = ModelInputs(
+        "",
+        np.asarray(arrays["input_ids"]),
+        np.asarray(arrays["token_type_ids"]),
+        np.asarray(arrays["position_ids"]).T,
+        token_extras={name: arrays[name] for name in extra_names},
+    ).with_tokens(ids.tolist())
+    tokens = multimodal_inputs(longer, encoding)
+    return {
+        **arrays,
+        **{name: tokens[name] for name in ("input_ids", "token_type_ids", "position_ids", *extra_names)},
+    }
+
+
+def grid_tokens(family: ImageProcessor, grid_thw: Any) -> int | list[int]:
+    try:
+        grids = np.asarray([] if grid_thw is None else grid_thw)
+    except ValueError:
+        grids = np.zeros(1)
+    if grids.size == 0:
+        return []
+    if grids.ndim not in (1, 2) or grids.shape[-1] != 3 or grids.dtype.kind not in "iu" or grids.min() < 1:
+        raise refuse("grid_thw", "three positive integers, or a list of such", grid_thw)
+    counts = [family.grid_tokens(tuple(grid)) for grid in grids.reshape(-1, 3).tolist()]
+    return counts[0] if grids.ndim == 1 else counts
+
+
+def _reach(item: MediaItem) -> Span:
+    """From the item's first placeholder to its last, with any text between them."""
+    first, last = item.spans[0], item.spans[-1]
+    return Span(first.offset, last.offset + last.length - first.offset)

@@ -1,0 +1,118 @@
+"""Runs a checkpoint's Jinja chat template in a sandbox, under the conventions that transformers set."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from datetime import datetime
+from functools import cached_property
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import meta, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from mmproc.checkpoint import Checkpoint
+from mmproc.errors import CheckpointError, RequestError
+
+_PROBE = "mmproc probe"
+
+
+class _GenerationBlocks(Extension):
+    """`{% generation %}` marks text for training masks. Here it is its content."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _raise(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
+
+
+_ENVIRONMENT = ImmutableSandboxedEnvironment(
+    trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationBlocks, loopcontrols]
+)
+_ENVIRONMENT.filters["tojson"] = _to_json
+_ENVIRONMENT.globals.update(raise_exception=_raise, strftime_now=lambda form: datetime.now().strftime(form))
+
+
+def read_template(checkpoint: Checkpoint) -> str | None:
+    """The template's source, from the first place that has one."""
+    found = (
+        checkpoint.text("chat_template.jinja")
+        or checkpoint.json("chat_template.json").get("chat_template")
+        or checkpoint.json("processor_config.json").get("chat_template")
+        or checkpoint.json("tokenizer_config.json").get("chat_template")
+    )
+    if isinstance(found, list):
+        found = {entry["name"]: entry["template"] for entry in found}
+    return found.get("default") if isinstance(found, dict) else found
+
+
+class ChatTemplate:
+    """A compiled template, and what it can be seen to do."""
+
+    def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
+        self.source = source
+        self._named_tokens = named_tokens
+        self._shown: dict[tuple[str, bool, bool], bool] = {}
+        try:
+            self.variables = frozenset(meta.find_undeclared_variables(_ENVIRONMENT.parse(source)))
+            self._template = _ENVIRONMENT.from_string(source)
+        except jinja2.TemplateError as error:
+            raise CheckpointError(f"the chat template is not valid Jinja: {error}") from None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ChatTemplate, (self.source, self._named_tokens)
+
+    def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
+        try:
+            return self._template.render(
+                {"tools": None, "documents": None, **self._named_tokens, **variables, "messages": messages}
+            )
+        except Exception as error:  # a template can fail in any way that Python can
+            raise RequestError(f"the chat template refused the messages: {error}") from error
+
+    @cached_property
+    def opens_thought(self) -> bool:
+        """Whether, left to itself, the template starts the answer inside `<think>`."""
+        messages = [{"role": "user", "content": [{"type": "text", "text": _PROBE}]}]
+        with suppress(RequestError):
+            return self.render(messages, {"add_generation_prompt": True}).rstrip().endswith("<think>")
+        return False
+
+    def shows(self, role: str, *, first: bool, as_string: bool) -> bool:
+        """Whether the text of such a message reaches the prompt. Many templates drop some in silence."""
+        case = (role, first, as_string)
+        if case not in self._shown:
+            before = [] if first else ["user", "assistant"][: 1 + (role != "assistant")]
+            after = [] if role == "user" else ["user"]
+            self._shown[case] = any(
+                self._keeps_probe(role, as_string, before, following) for following in (after, [])
+            )
+        return self._shown[case]
+
+    def _keeps_probe(self, role: str, as_string: bool, before: list[str], after: list[str]) -> bool:
+        def message(role: str, text: str) -> dict[str, Any]:
+            return {"role": role, "content": text if as_string else [{"type": "text", "text": text}]}
+
+        messages = [
+            *(message(r, "a") for r in before),
+            message(role, _PROBE),
+            *(message(r, "b") for r in after),
+        ]
+        try:
+            text = self.render(messages, {"add_generation_prompt": False})
+        except RequestError:
+            return False
+        return _PROBE in text and f"'{_PROBE}'" not in text  # quoted, it is a list printed as Python

@@ -1,0 +1,141 @@
+"""Text to ids and back, with a way to keep a control token that someone typed as plain text."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+
+from mmproc.checkpoint import Checkpoint
+from mmproc.errors import OptionError
+from mmproc.tokenizer_files import load_backend, named_tokens
+
+BREAK = "\ud800"
+"""Stops a token from being recognised across it, and encodes to nothing.
+
+It is a lone surrogate, which valid text never holds, so that it cannot be confused with anything typed.
+"""
+
+
+class Escaper:
+    """Puts `BREAK` into each of the given tokens wherever a text holds or could complete one."""
+
+    def __init__(self, tokens: Iterable[str]) -> None:
+        self._tokens = sorted({token for token in tokens if len(token) > 1})
+        self._initials = {token[0] for token in self._tokens}
+
+    def __call__(self, text: str) -> str:
+        if not any(initial in text for initial in self._initials):
+            return text
+        # The next part of a message may hold the rest of a token.
+        unfinished = any(text[-length:] in self._beginnings for length in range(1, self._longest))
+        return self._starts.sub(rf"\1{BREAK}", text) + BREAK * unfinished
+
+    @cached_property
+    def _starts(self) -> re.Pattern[str]:
+        initials = "".join(map(re.escape, self._initials))
+        return re.compile(f"(?={'|'.join(map(re.escape, self._tokens))})([{initials}])")
+
+    @cached_property
+    def _beginnings(self) -> frozenset[str]:
+        return frozenset(token[:end] for token in self._tokens for end in range(1, len(token)))
+
+    @cached_property
+    def _longest(self) -> int:
+        return max(map(len, self._tokens))
+
+
+class Tokenizer:
+    """The checkpoint's tokenizer, without the truncation or padding that its file may ask for."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.backend = load_backend(checkpoint)
+        """A `tokenizers.Tokenizer`."""
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        self.named_tokens = named_tokens(checkpoint)
+        """`bos_token`, `eos_token` and the like, as chat templates name them."""
+        added = self.backend.get_added_tokens_decoder()
+        self._added: dict[int, str] = {token_id: token.content for token_id, token in added.items()}
+        self._special = frozenset(token_id for token_id, token in added.items() if token.special)
+        self.bos_token_id, self.eos_token_id, self.pad_token_id = (
+            self.token_id(self.named_tokens.get(f"{name}_token", "")) for name in ("bos", "eos", "pad")
+        )
+
+    def token_id(self, token: str) -> int | None:
+        token_id: int | None = self.backend.token_to_id(token)
+        return token_id
+
+    def control_tokens(self, template: str) -> list[str]:
+        """The special tokens, and tags such as `<tool_call>` that are tokens and occur in the template."""
+        return [
+            token
+            for token_id, token in self._added.items()
+            if token_id in self._special or (token.startswith("<") and token in template)
+        ]
+
+    def encode(self, text: str, *, framed: bool = False) -> list[int]:
+        """`framed` adds what the tokenizer puts around a whole prompt, unless the text starts with BOS."""
+        bos = self.named_tokens.get("bos_token")
+        framed = framed and not (bos and text.startswith(bos))
+        if BREAK not in text:
+            return list(self.backend.encode(text, add_special_tokens=framed).ids)
+        encoded = self.backend.encode(text.replace(BREAK, "\uffff"), add_special_tokens=framed)
+        return self._without_breaks(text, encoded.ids, encoded.offsets)
+
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+        return str(self.backend.decode(list(ids), skip_special_tokens=skip_special_tokens))
+
+    def bad_word_ids(self, words: Iterable[str]) -> list[list[int]]:
+        """The ids of each word, at the start of a text and after a space."""
+        sequences: dict[tuple[int, ...], None] = {}
+        for word in words:
+            if not isinstance(word, str) or not word or not is_unicode(word):
+                raise OptionError(f"a bad word must be non-empty text, got {word!r}")
+            bare = word.lstrip()
+            for spelling in (word, bare, f" {bare}") if bare else (word,):
+                sequences[tuple(self.encode(spelling))] = None
+        return [list(ids) for ids in sequences]
+
+    def _without_breaks(self, text: str, ids: list[int], offsets: list[tuple[int, int]]) -> list[int]:
+        """Encode again each stretch between added tokens that holds a break."""
+        result: list[int] = []
+        stretch: list[int] = []
+        start = 0
+        for token_id, (begin, end) in [*zip(ids, offsets, strict=True), (-1, (len(text), len(text)))]:
+            token = self._added.get(token_id)
+            if token_id >= 0 and (token is None or (begin < end and token not in text[begin:end])):
+                stretch.append(token_id)
+                continue
+            if begin == end and stretch:  # a closing token that the text does not hold
+                begin = end = len(text)
+            between = text[start:begin]
+            result += self._plain(between.replace(BREAK, "")) if BREAK in between else stretch
+            result.append(token_id)
+            stretch, start = [], end
+        return result[:-1]
+
+    def _plain(self, text: str) -> list[int]:
+        """The tokenizer's own steps, less the search for added tokens."""
+        normalizer, splitter = self.backend.normalizer, self.backend.pre_tokenizer
+        text = normalizer.normalize_str(text) if normalizer else text
+        words = [word for word, _ in splitter.pre_tokenize_str(text)] if splitter else [text]
+        return [token_id for word in words for token_id in self._word(word)]
+
+    def _word(self, word: str) -> list[int]:
+        """Merges alone can spell a token such as `<s>`; it is then cut in two."""
+        ids = []
+        for token in self.backend.model.tokenize(word):
+            if token.id in self._added and len(token.value) > 1 and token.value in word:
+                ids += self._word(token.value[:1]) + self._word(token.value[1:])
+            else:
+                ids.append(token.id)
+        return ids
+
+
+def is_unicode(text: str) -> bool:
+    """False for a string with lone surrogates, as JSON with half an emoji gives."""
+    try:
+        return text.isascii() or bool(text.encode())
+    except UnicodeEncodeError:
+        return False
