@@ -60,7 +60,7 @@ def find_levels(samples: NDArray[Any]) -> Levels:
         if low >= -25 and 16 < high <= 280:
             return 0, 255
     elif low >= 0 and high <= 65535:
-        return 0, 255 if high <= 255 else 65535
+        return 0, 255 if high <= 255 else min(np.iinfo(samples.dtype).max, 65535)
     return min(low, 0), max(high, 0)
 
 

@@ -12,7 +12,7 @@ from PIL import Image
 from mmproc.media.arrays import Levels, Pixels, to_8_bits, to_rgb
 from mmproc.media.options import DecodeOptions
 
-_BITS_PER_SAMPLE, _PHOTOMETRIC, _WHITE_IS_ZERO = 258, 262, 0
+BITS_PER_SAMPLE, _PHOTOMETRIC, _WHITE_IS_ZERO = 258, 262, 0
 _STRIP_PIXELS = 1 << 17
 
 
@@ -45,7 +45,7 @@ def sample_levels(image: Any) -> Levels | None:
     if image.format == "PPM" and image.mode == "I":
         return 0, 65535
     if image.format == "TIFF" and image.mode.startswith("I;16"):
-        top = 2 ** image.tag_v2[_BITS_PER_SAMPLE][0] - 1
+        top = 2 ** image.tag_v2[BITS_PER_SAMPLE][0] - 1
         return (top, 0) if image.tag_v2.get(_PHOTOMETRIC) == _WHITE_IS_ZERO else (0, top)
     return None
 

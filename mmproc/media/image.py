@@ -80,9 +80,11 @@ def _open_file(source: Encoded, limits: Limits, page: int) -> Picture:
             from mmproc.media.png import PngPicture
 
             return PngPicture(source, file, limits)
-        from mmproc.media.pillow import PillowPicture
+        from mmproc.media.pillow import PillowPicture, open_file, open_tiff
 
-        return PillowPicture(source, file, limits, page)
+        if kind == "TIFF":
+            return open_tiff(source, file, limits, page)
+        return PillowPicture(source, open_file(file, limits, page), page)
 
 
 class _ArrayPicture(Picture):

@@ -5,12 +5,17 @@ from __future__ import annotations
 import re
 import struct
 from contextlib import suppress
+from typing import Any
 
 from mmproc.media.arrays import Pixels, Size, to_rgb
 
-_TAG = 0x0112
+ORIENTATION_TAG = 0x0112
 _XMP = re.compile(rb"tiff:Orientation(?:=[\"']|>)([1-8])")
 _INTEGERS = {1: "B", 3: "H", 4: "I"}
+
+
+def known_orientation(value: Any) -> int:
+    return int(value) if value in range(1, 9) else 1
 
 
 def find_orientation(exif: bytes | None, xmp: bytes | None) -> int:
@@ -22,9 +27,8 @@ def find_orientation(exif: bytes | None, xmp: bytes | None) -> int:
         (count,) = struct.unpack_from(order + "H", tiff, start)
         for offset in range(start + 2, start + 2 + 12 * count, 12):
             tag, kind = struct.unpack_from(order + "HH", tiff, offset)
-            if tag == _TAG:
-                value: int = struct.unpack_from(order + _INTEGERS[kind], tiff, offset + 8)[0]
-                return value if 1 <= value <= 8 else 1
+            if tag == ORIENTATION_TAG:
+                return known_orientation(struct.unpack_from(order + _INTEGERS[kind], tiff, offset + 8)[0])
     return int(found[1]) if xmp and (found := _XMP.search(xmp)) else 1
 
 

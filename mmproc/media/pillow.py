@@ -17,11 +17,11 @@ from PIL import Image
 from mmproc.errors import DecodeError, LimitError, MissingDependencyError, OptionError
 from mmproc.limits import Limits
 from mmproc.media.arrays import Pixels, Size
-from mmproc.media.colour import flatten, sample_levels, strips
+from mmproc.media.colour import BITS_PER_SAMPLE, flatten, sample_levels, strips
 from mmproc.media.formats import HEAD_BYTES, identify, mismatch
 from mmproc.media.image import Picture
 from mmproc.media.options import DecodeOptions
-from mmproc.media.orientation import find_orientation, turned
+from mmproc.media.orientation import ORIENTATION_TAG, find_orientation, known_orientation, turned
 from mmproc.media.png import png_orientation
 from mmproc.media.sources import Encoded, Source
 
@@ -40,7 +40,7 @@ _OPENERS = {
     "ICO": "PIL.IcoImagePlugin.IcoImageFile",
     "QOI": "PIL.QoiImagePlugin.QoiImageFile",
 }
-_ORIENTATION_TAG = 0x0112
+_WIDTH, _HEIGHT, _PLANAR = 256, 257, 284  # TIFF tags
 
 _lazy_loading = threading.RLock()  # a PIL image reads its file on first use, which two threads must not share
 if hasattr(os, "register_at_fork"):
@@ -70,12 +70,16 @@ def open_file(file: BinaryIO, limits: Limits | None = None, page: int = 0) -> An
         if limits:
             limits.check_pixels(*image.size)
         if page:
-            if page >= (count := getattr(image, "n_frames", 1)):
-                raise OptionError(f"there is no page {page}: the file has {count}, counted from 0")
+            check_page(page, getattr(image, "n_frames", 1))
             image.seek(page)
     except Image.DecompressionBombError as error:
         raise LimitError(f"too many pixels for PIL.Image.MAX_IMAGE_PIXELS: {error}") from None
     return image
+
+
+def check_page(page: int, count: int) -> None:
+    if page >= count:
+        raise OptionError(f"there is no page {page}: the file has {count}, counted from 0")
 
 
 def decode_bytes(data: bytes, options: DecodeOptions, page: int = 0) -> Pixels:
@@ -98,25 +102,37 @@ def decode_bytes(data: bytes, options: DecodeOptions, page: int = 0) -> Pixels:
 
 
 def _stored_tiff_size(image: Any) -> Size:
-    return image.tag_v2[256], image.tag_v2[257]
+    return image.tag_v2[_WIDTH], image.tag_v2[_HEIGHT]
 
 
 def _geometry(image: Any) -> tuple[Size, int]:
     """The size that loading will give, and the orientation that is then left to apply."""
     unloaded = bool(getattr(image, "tile", None))
     if image.format == "TIFF" and unloaded:  # Pillow turns these itself
-        orientation = image.getexif().get(_ORIENTATION_TAG)
-        return turned(_stored_tiff_size(image), orientation if orientation in range(1, 9) else 1), 1
+        return turned(_stored_tiff_size(image), known_orientation(image.getexif().get(ORIENTATION_TAG))), 1
     if image.format == "PNG" and unloaded and image.fp:
         return image.size, png_orientation(image.fp)
     xmp = image.info.get("xmp") or image.info.get("XML:com.adobe.xmp")
     return image.size, find_orientation(image.info.get("exif"), xmp.encode() if isinstance(xmp, str) else xmp)
 
 
+def open_tiff(source: Encoded, file: BinaryIO, limits: Limits, page: int) -> Picture:
+    with suppress(SyntaxError):  # Pillow's word for samples that it does not know
+        image = open_file(file, limits, page)
+        tags = image.tag_v2
+        bits, planar = tags.get(BITS_PER_SAMPLE, (1,))[0], tags.get(_PLANAR) == 2 and len(image.getbands()) > 1
+        misread = (bits > 8 and planar) or (bits == 32 and (image.mode == "I" or tags.prefix == b"MM"))
+        if not misread:
+            return PillowPicture(source, image, page)
+    from mmproc.media.tiff import DeepTiffPicture
+
+    return DeepTiffPicture(source, limits, page)
+
+
 class PillowPicture(Picture):
-    def __init__(self, source: Encoded, file: BinaryIO, limits: Limits, page: int) -> None:
+    def __init__(self, source: Encoded, image: Image.Image, page: int) -> None:
         self._source, self._page = source, page
-        self.size, self.orientation = _geometry(open_file(file, limits, page))
+        self.size, self.orientation = _geometry(image)
 
     def decode(self, options: DecodeOptions, at_least: Size | None) -> Pixels:
         return decode_bytes(self._source.read(), options, self._page)
@@ -131,8 +147,7 @@ class PillowSource(Source, Picture):
             self.size, self.orientation = _geometry(image)
             if not getattr(image, "tile", None) or image.format not in ("TIFF", "PNG"):
                 with suppress(Exception):  # the caller may have edited the parsed EXIF
-                    orientation = image.getexif().get(_ORIENTATION_TAG, self.orientation)
-                    self.orientation = orientation if orientation in range(1, 9) else 1
+                    self.orientation = known_orientation(image.getexif().get(ORIENTATION_TAG, self.orientation))
 
     @cached_property
     def _loaded(self) -> Image.Image:
