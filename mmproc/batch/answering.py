@@ -9,8 +9,7 @@ from typing import Any, Generic, TypeVar
 from mmproc.batch.failures import Failure
 from mmproc.batch.preparing import Prepared
 from mmproc.batch.responses import response
-from mmproc.errors import MMProcError
-from mmproc.generation.config import GenerationConfig
+from mmproc.processor import MultiModalProcessor
 
 Answer = dict[str, Any]
 """The `response` of an output row."""
@@ -20,11 +19,11 @@ _BYTES_IN_ENGINE = 2 * 2**30  # it keeps a request's pixels, to recompute it aft
 
 
 class Answerer(Generic[Key]):
-    def __init__(self, model: str, defaults: GenerationConfig, engine_options: Mapping[str, Any]) -> None:
+    def __init__(self, model: str | MultiModalProcessor, engine_options: Mapping[str, Any]) -> None:
         from mmproc.generation.engine import Engine
 
         self._engine = Engine.from_pretrained(model, **engine_options)
-        self._model, self._defaults = model, defaults
+        self._model = self._engine.processor.checkpoint.name
         self.waited_seconds = 0.0
         """The time between running out of rows and getting the next."""
         self._idle_since: float | None = None
@@ -43,8 +42,8 @@ class Answerer(Generic[Key]):
         """Start on a row, unless the engine refuses it."""
         assert row.inputs is not None
         try:
-            request = self._engine.add_request(row.inputs, row.config.with_defaults(self._defaults))
-        except MMProcError as error:
+            request = self._engine.add_request(row.inputs, row.config)
+        except Exception as error:  # even a bug: else this row would end every run of the job
             return Failure.of(error)
         if self.idle and self._idle_since is not None:
             self.waited_seconds += time.monotonic() - self._idle_since

@@ -48,24 +48,18 @@ def run_batch(
     docs/batch.md and those of `MultiModalProcessor.from_pretrained`. A bad row becomes an error row;
     `MMProcError` means that the job could not start or go on.
     """
-    config = GenerationConfig() if config is None else config
-    if not isinstance(config, GenerationConfig):
-        raise OptionError(f"config must be a GenerationConfig, got {type(config).__name__}")
     path = _path(output)
     if path.suffix == ".gz":
         raise OptionError(f"{output}: results are appended as plain JSON Lines; name the output .jsonl")
+    options["config"] = config
     settings = Options.gather(options, default_workers=min(available_cores() - 1, 8))
-    loading = {
-        "device": device,
-        "dtype": dtype,
-        "revision": options.get("revision"),
-        **(engine_options or {}),
-    }
+    loading = {"device": device, "dtype": dtype, "max_model_len": settings.max_model_len}
+    loading |= engine_options or {}
 
     with ExitStack() as stack:
         source = stack.enter_context(open_rows(rows, prompt))
         preparer = Preparer(model, settings, source.base_dir)
-        stamp = _stamp("batch_req", preparer, config.to_dict(diff=True))
+        stamp = _stamp("batch_req", preparer)
         job = stack.enter_context(_resume(source, Ledger(path, stamp, retry_failed)))
         if job.rows is None:
             job.ledger.begin()
@@ -73,9 +67,9 @@ def run_batch(
         if ray:
             from mmproc.batch.ray_job import answer_on_ray
 
-            answering = answer_on_ray(ray, preparer, job.rows, job.summary, config, loading, options)
+            answering = answer_on_ray(ray, preparer, job.rows, job.summary, loading, options)
         else:
-            answering = _answer_here(preparer, job.rows, job.summary, config, loading)
+            answering = _answer_here(preparer, job.rows, job.summary, loading)
         answers = stack.enter_context(answering)
         job.ledger.begin()
         stack.enter_context(show_progress(job.summary, job.total) if progress else nullcontext())
@@ -175,7 +169,6 @@ def _answer_here(
     preparer: Preparer,
     rows: Iterator[Row],
     summary: Summary,
-    config: GenerationConfig,
     loading: Mapping[str, Any],
 ) -> Iterator[Iterator[tuple[Row, Answer | Failure]]]:
     def answers() -> Iterator[tuple[Row, Answer | Failure]]:
@@ -190,12 +183,12 @@ def _answer_here(
             yield from answerer.step()
 
     with Pool(preparer, rows) as pool:  # the workers start while the weights load
-        answerer = Answerer[Row](preparer.processor.checkpoint.name, config, loading)
+        answerer = Answerer[Row](preparer.processor, loading)
         yield answers()
 
 
-def _stamp(kind: str, preparer: Preparer, defaults: Any = None) -> Stamp:
-    settings = digest_of([preparer.options.that_shape_results(), defaults])[:8]
+def _stamp(kind: str, preparer: Preparer) -> Stamp:
+    settings = digest_of(preparer.options.that_shape_results())[:8]
     return Stamp(kind, model_digest(preparer.processor.checkpoint), settings)
 
 

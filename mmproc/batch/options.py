@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
 from mmproc.errors import OptionError
+from mmproc.generation.config import GenerationConfig
 
 _OVERFLOWS = ("error", "shrink", "drop_turns", "truncate")
 # These decide how quickly a row is done, or whether it fails, but not what its answer is.
@@ -23,6 +24,7 @@ class Options:
     """docs/batch.md describes each."""
 
     workers: int
+    config: GenerationConfig = field(default_factory=GenerationConfig)
     queue_bytes: int = 256 * 2**20
     row_timeout: float = 600
     max_model_len: int | None = None
@@ -44,6 +46,8 @@ class Options:
             kinds, noun = ((int, float), "number") if name == "row_timeout" else ((int,), "integer")
             if value is not None and (type(value) not in kinds or not value > 0):
                 raise OptionError(f"{name} must be a positive {noun}, got {value!r}")
+        if not isinstance(self.config, GenerationConfig):
+            raise OptionError(f"config must be a GenerationConfig, got {type(self.config).__name__}")
         if self.overflow not in _OVERFLOWS:
             raise OptionError(f"overflow must be one of {', '.join(_OVERFLOWS)}; got {self.overflow!r}")
         if not isinstance(self.chat_template_kwargs, Mapping):
@@ -51,4 +55,5 @@ class Options:
 
     def that_shape_results(self) -> list[Any]:
         processor = {name: value for name, value in self.processor.items() if name not in _NEUTRAL}
-        return [self.max_model_len, self.overflow, self.chat_template_kwargs, processor]
+        prompt = [self.max_model_len, self.overflow, self.chat_template_kwargs]
+        return [self.config.to_dict(diff=True), *prompt, processor]

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from mmproc.batch.options import Options, available_cores
 from mmproc.batch.requests import parse_row
 from mmproc.cache import MemoryCache
-from mmproc.errors import MissingDependencyError
+from mmproc.errors import MissingDependencyError, OptionError
 from mmproc.generation.config import GenerationConfig
 from mmproc.inputs import ModelInputs
 from mmproc.media import MediaPolicy
@@ -26,7 +26,7 @@ _CACHE_BYTES = (
 class Prepared(NamedTuple):
     num_tokens: int
     config: GenerationConfig
-    """The row's own generation options."""
+    """The row's generation options, over the job's."""
     inputs: ModelInputs | None = None
     """None in a dry run."""
 
@@ -52,12 +52,18 @@ class Preparer:
         settings |= {**options.processor, "media_policy": policy}
         self.processor = MultiModalProcessor.from_pretrained(model, **settings)
         self.options, self.media_policy, self._count_only = options, policy, count_only
-        lengths = (options.max_model_len, self.processor.context_length)
-        self._max_model_len = min(filter(None, lengths), default=None)
+        context = self.processor.context_length
+        self._max_model_len = options.max_model_len or context
+        if context and self._max_model_len and self._max_model_len > context:
+            raise OptionError(f"max_model_len={self._max_model_len} is more than the model's {context}")
 
     def __call__(self, row: Any) -> Prepared:
         messages, own, config = parse_row(row)
+        config = config.with_defaults(self.options.config)
         call = {"max_model_len": self._max_model_len, "overflow": self.options.overflow, **own}
+        if call["overflow"] != "error" and self._max_model_len and config.max_new_tokens:
+            # The processor would fill all but one token. The answer gets its share, up to half.
+            call["max_model_len"] -= min(config.max_new_tokens - 1, self._max_model_len // 2)
         if isinstance(template := own.get("chat_template_kwargs", {}), Mapping):
             call["chat_template_kwargs"] = {**self.options.chat_template_kwargs, **template}
         if not self._count_only:

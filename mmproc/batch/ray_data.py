@@ -14,7 +14,7 @@ from mmproc.batch import codec
 from mmproc.batch.answering import Answer, Answerer
 from mmproc.batch.failures import Failure
 from mmproc.batch.options import Options, available_cores
-from mmproc.batch.preparing import Preparer
+from mmproc.batch.preparing import Prepared, Preparer
 from mmproc.batch.requests import PROMPT_FIELDS
 from mmproc.batch.sources import Row
 from mmproc.batch.worker import Worker
@@ -133,7 +133,8 @@ class Generate:
     ) -> None:
         if loading["device"] == "cpu":  # Ray would hold torch to one thread
             os.environ["OMP_NUM_THREADS"] = threads or str(available_cores())
-        self._answerer = _or_refusal(lambda: Answerer[object](model, config, loading))
+        self._answerer = _or_refusal(lambda: Answerer[object](model, loading))
+        self._config = config
         self._answers: dict[object, Answer | Failure] = {}
 
     async def __call__(self, table: pa.Table) -> pa.Table:
@@ -147,7 +148,7 @@ class Generate:
             while not answerer.has_room:
                 await self._step(answerer)
             before = answerer.waited_seconds
-            if failure := Failure(code, message) if code else answerer.add(key, codec.loads(data.as_py())):
+            if failure := Failure(code, message) if code else answerer.add(key, self._load(data)):
                 self._answers[key] = failure
             waits.append(answerer.waited_seconds - before)
         while not all(key in self._answers for key in keys):
@@ -164,6 +165,10 @@ class Generate:
             response=pa.array([a and json.dumps(a) for a in answers], pa.string()),
             waited_seconds=pa.array(waits, pa.float64()),
         )
+
+    def _load(self, data: pa.Scalar) -> Prepared:
+        row = codec.loads(data.as_py())
+        return row._replace(config=row.config.with_defaults(self._config))
 
     async def _step(self, answerer: Answerer[object]) -> None:
         self._answers.update(answerer.step())

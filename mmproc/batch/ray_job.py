@@ -23,7 +23,6 @@ from mmproc.batch.progress import Summary
 from mmproc.batch.ray_data import BATCH_ROWS, generate_stage, preprocess_stage
 from mmproc.batch.sources import Row
 from mmproc.errors import BatchError, MMProcError
-from mmproc.generation.config import GenerationConfig
 
 import pyarrow as pa  # isort: skip  (after ray_data, which names the extra if these are missing)
 import ray  # isort: skip
@@ -72,7 +71,6 @@ def answer_on_ray(
     preparer: Preparer,
     rows: Iterator[Row],
     summary: Summary,
-    config: GenerationConfig,
     loading: Mapping[str, Any],
     options: Mapping[str, Any],
 ) -> Iterator[Iterator[tuple[Row, Answer | Failure]]]:
@@ -109,7 +107,7 @@ def answer_on_ray(
             )
             given["media_policy"] = preparer.media_policy
             dataset = preprocess_stage(dataset, model, to_row=_unpack, drop=["row"], **given)
-            dataset = generate_stage(dataset, model, config, **loading)
+            dataset = generate_stage(dataset, model, revision=given.get("revision"), **loading)
             yield answers()
 
 

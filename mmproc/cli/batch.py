@@ -12,7 +12,7 @@ from typer.core import TyperCommand
 
 from mmproc.cli import options
 from mmproc.cli.cache import parse_size
-from mmproc.cli.sampling import Device, Dtype, sampling_flags
+from mmproc.cli.sampling import Device, Dtype, quiet_loading, sampling_flags
 from mmproc.generation.config import GenerationConfig
 
 if TYPE_CHECKING:
@@ -116,7 +116,8 @@ def batch(
         from mmproc import batch as jobs
 
         if dry_run or output is None:
-            return jobs.dry_run(model, rows, **shared)
+            return jobs.dry_run(model, rows, config=config, **shared)
+        quiet_loading()
         running = {"device": device, "dtype": dtype, "engine_options": engine, "ray": ray or False}
         return jobs.run_batch(model, rows, output, config, retry_failed=retry_failed, **running | shared)
 

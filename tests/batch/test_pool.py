@@ -1,0 +1,47 @@
+"""Workers run ahead of their consumer, but only so far."""
+
+import itertools
+import pickle
+import time
+
+import psutil
+import pytest
+
+from mmproc.batch import pool
+from mmproc.batch.options import Options
+from mmproc.batch.preparing import Preparer
+from mmproc.batch.sources import open_rows
+from mmproc.batch.worker import Worker
+from mmproc.errors import BatchError
+from tests.batch.helpers import Crash, wait_until
+
+
+def test_the_queue_is_bounded_in_bytes_and_an_endless_input_is_read_lazily(model, folder):
+    numbers = itertools.count()
+    rows = ({"prompt": "What?", "image": "0.png"} for _ in numbers)
+    pixels = 84 * 56 * 3
+    preparer = Preparer(model, Options(workers=2, queue_bytes=5 * pixels), folder)
+    before = set(psutil.Process().children())
+    with open_rows(rows, None) as source, pool.Pool(preparer, iter(source)) as workers:
+        for _ in range(20):
+            wait_until(lambda: len(workers._ready) >= 4)
+            time.sleep(0.02)  # long enough for unbounded workers to overshoot
+            assert len(workers._ready) <= 5 + 2
+            assert workers.take()[1].nbytes > pixels
+    assert next(numbers) <= 20 + pool._ROWS_AHEAD
+    assert set(psutil.Process().children()) <= before
+
+
+def test_a_worker_killed_from_outside_costs_no_row():
+    worker = Worker(abs, timeout=100)
+    try:
+        assert worker.run(pickle.dumps(-1)) == 1
+        worker._process.kill()
+        assert worker.run(pickle.dumps(-2)) == 2
+    finally:
+        worker.close()
+
+
+def test_workers_that_cannot_start_end_the_job_instead_of_failing_every_row():
+    with pytest.raises(BatchError, match="could not start: exit status 70"):
+        Worker(Crash(), timeout=100).run(b"")

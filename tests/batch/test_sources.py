@@ -1,0 +1,141 @@
+"""Input files as people save them, and the ids that rows get."""
+
+import gzip
+import json
+import pickle
+import random
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from mmproc.batch import jsonfile
+from mmproc.batch.failures import Failure
+from mmproc.batch.sources import open_rows
+from mmproc.errors import BatchError, OptionError
+from tests.batch.helpers import write_rows
+
+ROWS = [
+    {"custom_id": "a", "prompt": "Café 猫 🙂\u2028next", "image": "my scan.png"},
+    {"custom_id": "b", "body": {"messages": [{"role": "user", "content": 'say "]}," \\'}], "seed": 1e3}},
+    {"custom_id": "c", "prompt": "long " * 40_000},
+]
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+SAVED = {
+    "bom": LINES.encode("utf-8-sig"),
+    "crlf": LINES.replace("\n", "\r\n").encode(),
+    "cr": LINES.replace("\n", "\r").encode(),
+    **{name: LINES.encode(name) for name in ("utf-16", "utf-16-le", "utf-16-be", "utf-32")},
+    "blank lines": ("\n" + LINES.replace("\n", "\n \t\n\n")).encode(),
+    "no final newline": LINES.rstrip().encode(),
+    "trailing commas": LINES.replace("\n", ",\n").encode(),
+    "joined files": b"".join(f"{line}\n".encode("utf-8-sig") for line in LINES.split("\n")),
+    "gzip": gzip.compress(LINES.encode()),
+    "gzip of utf-16": gzip.compress(LINES.replace("\n", "\r\n").encode("utf-16")),
+    "array": json.dumps(ROWS).encode(),
+    "sorted, indented array": json.dumps(ROWS, indent=2, sort_keys=True).encode("utf-16"),
+    "indented objects": "\n".join(json.dumps(row, indent=2) for row in ROWS).encode(),
+}
+
+
+def read(rows, prompt=None):
+    with open_rows(rows, prompt) as source:
+        return list(source)
+
+
+def value(row):
+    return row.payload if isinstance(row.payload, Failure) else pickle.loads(row.payload)
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_a_file_saved_another_way_has_the_same_rows_and_digests(tmp_path, name):
+    (tmp_path / "in").write_bytes(SAVED[name])
+    rows = read(tmp_path / "in")
+    assert [value(row) for row in rows] == ROWS
+    assert [(row.id, row.digest) for row in rows] == [(row.id, row.digest) for row in read(ROWS)]
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_an_array_is_read_alike_wherever_its_chunks_end(tmp_path, monkeypatch, indent):
+    dice = random.Random(0)
+    rows = [{"prompt": "é🙂\\" * dice.randrange(30), "n": [True, None, -1.5e-7, {}]} for _ in range(60)]
+    (tmp_path / "in").write_text(json.dumps(rows, indent=indent))
+    for chunk in range(8, 80, 3):
+        monkeypatch.setattr(jsonfile, "_CHUNK", chunk)
+        found = read(tmp_path / "in")
+        assert [value(row) for row in found] == rows
+        assert [row.id for row in found] == [str(n) for n in range(1, 61)]
+
+
+@pytest.mark.parametrize("damage", ['"x": tru', '"x": "open', '"x": [{', '"x": }}'])
+def test_a_broken_element_of_an_array_costs_only_itself(tmp_path, damage):
+    rows = [{"custom_id": name, "body": {"x": 1}} for name in "abc"]
+    rows[1]["body"]["x"] = 2
+    (tmp_path / "in").write_text(json.dumps(rows, indent=1).replace('"x": 2', damage))
+    found = read(tmp_path / "in")
+    assert [(row.id, row.line) for row in found] == [("a", 2), ("b", 8), ("c", 14)]
+    assert [value(found[0]), found[1].payload.code, value(found[2])] == [rows[0], "invalid_json", rows[2]]
+
+
+@pytest.mark.parametrize("first", ["{", "[1, 2", "[" * 100_000, "not json", '{"a": 1} x'])
+def test_a_broken_first_line_does_not_change_how_the_rest_is_read(tmp_path, first):
+    broken, good = read(write_rows(tmp_path / "in", [first, {"prompt": "hi"}]))
+    assert (broken.payload.code, good.id, value(good)) == ("invalid_json", "2", {"prompt": "hi"})
+
+
+def test_text_that_is_not_utf8_is_an_error_and_not_a_guess(tmp_path):
+    (tmp_path / "in").write_bytes('{"prompt": "tea"}\n{"prompt": "café"}\n'.encode("cp1252"))
+    good, bad = read(tmp_path / "in")
+    assert value(good) == {"prompt": "tea"} and "0xE9 is not UTF-8" in bad.payload.message
+
+
+def test_ids_default_to_the_line_and_never_repeat(tmp_path):
+    lines = [
+        {"prompt": "x"},
+        "",
+        "{oops",
+        {"id": 7},
+        {"custom_id": "7"},
+        '{"custom_id": "cut", "bo',
+        "?",
+        {"id": 8},
+    ]
+    rows = read(write_rows(tmp_path / "in", lines))
+    assert [row.id for row in rows] == ["1", "3", "7", "7#5", "cut", "line-7", "8"]
+    assert rows[3].payload == ("duplicate_id", "the id '7' is already on line 4")
+
+
+def test_digests_of_objects_follow_their_content():
+    def rows(level):
+        pixels = np.full((4, 4, 3), level, np.uint8)
+        return [{"image": image} for image in (pixels, Image.fromarray(pixels), pixels.tobytes())]
+
+    first, again, other = ([row.digest for row in read(rows(level))] for level in (1, 1, 2))
+    assert first == again and not set(first) & set(other)
+    assert "generator" in read([{"image": (n for n in ())}])[0].payload.message
+
+
+def test_a_folder_gives_its_media_in_order(folder):
+    (folder / "sub").mkdir()
+    for name in ("sub/B.JPG", "._0.png", "notes.txt", "out.jsonl"):
+        (folder / name).touch()
+    with pytest.warns(UserWarning, match=r"skipping 1 file.*notes\.txt"):
+        rows = read(folder, "What?")
+    assert [row.id for row in rows] == ["0.png", "1.png", "2.png", "clip.mp4", "sub/B.JPG"]
+    assert value(rows[3]) == {"custom_id": "clip.mp4", "prompt": "What?", "video": "./clip.mp4"}
+
+
+def test_an_input_that_cannot_be_read_is_refused(folder, tmp_path):
+    (tmp_path / "cut.gz").write_bytes(SAVED["gzip"][:-20])
+    (tmp_path / "empty").mkdir()
+    for rows, prompt, error, words in [
+        (tmp_path / "cut.gz", None, BatchError, "cannot read .*cut.gz"),
+        (tmp_path / "absent", None, BatchError, "no such file"),
+        (folder / "0.png", None, BatchError, "binary file"),
+        (tmp_path / "empty", "What?", BatchError, "no images or videos"),
+        (folder, None, OptionError, "--prompt"),
+        (ROWS, "What?", OptionError, "goes with a folder"),
+        (ROWS[0], None, OptionError, "got dict"),
+    ]:
+        with pytest.raises(error, match=words):
+            read(rows, prompt)
