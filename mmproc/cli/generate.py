@@ -1,3 +1,67 @@
+"""`mmproc generate`: one question, with the answer streamed to standard output."""
+
+from __future__ import annotations
+
+import sys
+from typing import Annotated
+
 import typer
 
+from mmproc.cli import options
+from mmproc.cli.sampling import Device, Dtype, quiet_loading, sampling_flags
+from mmproc.errors import OptionError
+from mmproc.generation.config import GenerationConfig
+
 app = typer.Typer()
+
+_MAX_NEW_TOKENS = 1024  # a model that repeats itself would otherwise fill its whole context
+
+
+@app.command()
+@sampling_flags
+def generate(
+    prompt: Annotated[str, typer.Argument(help="The question or instruction.")],
+    model: options.Model,
+    image: options.Images = None,
+    video: options.Videos = None,
+    system: options.System = None,
+    device: Device = None,
+    dtype: Dtype = None,
+    mm_processor_kwargs: options.MmProcessorKwargs = None,
+    limit_mm_per_prompt: options.LimitMmPerPrompt = None,
+    cache: options.Cache = None,
+    *,
+    config: GenerationConfig,
+) -> None:
+    """Answer a prompt about images and videos, streaming to standard output."""
+    from mmproc.generation.grammar import check_response_format
+    from mmproc.processor import MultiModalProcessor
+
+    # All that can be wrong with the request shows before torch and the weights load.
+    if (config.num_return_sequences or 1) > 1:
+        raise OptionError("mmproc generate prints one answer; use mmproc batch for num_return_sequences")
+    check_response_format(config.response_format)
+    settings = options.processor_options(mm_processor_kwargs, limit_mm_per_prompt, cache)
+    processor = MultiModalProcessor.from_pretrained(model, **settings)
+    messages = options.conversation(prompt, image, video, system)
+    inputs = processor(messages, max_model_len=processor.context_length)
+
+    from mmproc.generation.engine import Engine
+
+    quiet_loading()
+    engine = Engine.from_pretrained(processor, device, dtype, max_num_seqs=config.num_beams or 1)
+    if not any(each.max_new_tokens or each.max_length for each in (config, engine.defaults)):
+        config = config.with_defaults(GenerationConfig(max_new_tokens=_MAX_NEW_TOKENS))
+    engine.add_request(inputs, config)
+    while True:
+        for output in engine.step():
+            print(output.text, end="\n" if output.result else "", flush=True)
+            if result := output.result:
+                if result.error:
+                    raise result.error
+                if result.finish_reason == "length":
+                    count = len(result.token_ids)
+                    print(
+                        f"note: the answer was cut at {count} tokens; see --max-new-tokens", file=sys.stderr
+                    )
+                return

@@ -76,7 +76,7 @@ _READ_ONLY_BY: Mapping[Strategy, Mapping[str, tuple[float, ...]]] = {
 def checked(name: str, value: Any) -> Any:
     """The value in the form that a config stores, sharing nothing with the caller's."""
     try:
-        plain = json.loads(json.dumps(value, default=_plain))
+        plain = json.loads(json.dumps(value, ensure_ascii=False, default=_plain).encode().decode())
         if name in ("stop", "bad_words", "stop_token_ids") and not isinstance(plain, list):
             plain = [plain]
         if name == "logprobs" and isinstance(plain, bool):

@@ -1,0 +1,111 @@
+"""Attention over paged KV, which transformers' decoder layers call in place of their own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+_GATHER_TOKENS = 1 << 16  # bounds the copy of the KV that the portable path makes
+
+
+class _Reads(NamedTuple):
+    """B sequences that each bring Q queries and have up to L keys."""
+
+    rows: Tensor  # (B·Q,) places among the step's tokens
+    slots: Tensor  # (B, L) places in the pool
+    mask: Tensor | None  # (B, 1, Q, L); None where the queries are all the keys
+
+
+@dataclass
+class Step:
+    """Where the T packed tokens of S sequences keep their KV."""
+
+    kv: Tensor
+    """The pool: (layers, 2, pages, page size, KV heads, head size)."""
+    kernel: Kernel
+    slots: Tensor
+    """(T,) int64: each token's page · page size + place in the page."""
+    starts: Tensor
+    """(S + 1,) int32: the bounds of each sequence's tokens."""
+    lengths: Tensor
+    """(S,) int32: each sequence's KV length, this step's tokens included."""
+    pages: Tensor
+    """(S, any) int32: each sequence's pages in order. What lies past its length is never read."""
+    max_queries: int
+
+    @cached_property
+    def reads(self) -> list[_Reads]:
+        """For the portable path: each chunk alone, and one-token sequences in groups of like length."""
+        starts, lengths = self.starts.tolist(), self.lengths.tolist()
+        groups: list[list[int]] = []
+        singles: list[int] = []
+        for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+            if starts[index + 1] - starts[index] > 1:
+                groups.append([index])
+                continue
+            longest = lengths[singles[0]] if singles else 0
+            if not singles or longest > 2 * lengths[index] or longest * len(singles) > _GATHER_TOKENS:
+                groups.append(singles := [])
+            singles.append(index)
+        return [self._read(g, starts[g[0] + 1] - starts[g[0]], lengths[g[0]]) for g in groups]
+
+    def _read(self, group: list[int], queries: int, longest: int) -> _Reads:
+        size, device = self.kv.shape[3], self.kv.device
+        lengths = self.lengths[group].long()[:, None]
+        places, offsets = torch.arange(longest, device=device), torch.arange(queries, device=device)
+        written = torch.minimum(places, lengths - 1)  # other slots may hold NaN, which no mask can hide
+        slots = self.pages[group].long().gather(1, written // size) * size + written % size
+        rows = (self.starts[group].long()[:, None] + offsets).flatten()
+        if queries == longest:
+            return _Reads(rows, slots, None)
+        return _Reads(rows, slots, (places <= (lengths - queries + offsets)[..., None])[:, None])
+
+
+Kernel = Callable[[Tensor, Tensor, Tensor, Step, float], Tensor]
+"""Causal attention of (T, heads, head size) queries over one layer's pages of keys and values, at a scale."""
+
+
+def portable_kernel(query: Tensor, keys: Tensor, values: Tensor, step: Step, scale: float) -> Tensor:
+    """Gathers the pages and calls torch's attention. Runs on every device."""
+    output = query.new_empty(query.shape)
+    _, heads, size = query.shape
+    for rows, slots, mask in step.reads:
+        key, value = (
+            pool.flatten(0, 1).index_select(0, slots.flatten()).unflatten(0, slots.shape).transpose(1, 2)
+            for pool in (keys, values)
+        )
+        asking = query.index_select(0, rows)
+        if len(rows) == len(slots):  # one token each: the heads that share keys stand in for queries
+            asking = asking.view(len(rows), key.shape[1], -1, size)
+            found = scaled_dot_product_attention(asking, key, value, mask, scale=scale)
+        else:
+            key, value = (part.repeat_interleave(heads // part.shape[1], 1) for part in (key, value))
+            found = scaled_dot_product_attention(
+                asking.transpose(0, 1)[None], key, value, mask, is_causal=mask is None, scale=scale
+            ).transpose(1, 2)
+        output.index_copy_(0, rows, found.reshape(-1, heads, size))
+    return output
+
+
+def paged_attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, scaling: float, step: Step, **__: Any
+) -> tuple[Tensor, None]:
+    """transformers' attention interface: rotated (1, heads, T, size) in, (1, T, heads, size) out."""
+    keys, values = step.kv[module.layer_idx]
+    keys.flatten(0, 1).index_copy_(0, step.slots, key[0].transpose(0, 1))
+    values.flatten(0, 1).index_copy_(0, step.slots, value[0].transpose(0, 1))
+    return step.kernel(query[0].transpose(0, 1), keys, values, step, scaling)[None], None
+
+
+def use_attention(config: Any, name: str, function: Callable[..., Any]) -> None:
+    """Make the layers that share this config call `function`. With no mask function, no mask is built."""
+    from transformers import AttentionInterface
+
+    AttentionInterface.register(name, function)
+    config._attn_implementation = name

@@ -1,0 +1,64 @@
+"""Accounts for the KV pool's pages. No tensors."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Iterable
+
+
+class PagePool:
+    """A page is in use, cached (unused, but found by its key until it is needed for more), or free."""
+
+    def __init__(self, num_pages: int, page_size: int) -> None:
+        self.num_pages = num_pages
+        self.page_size = page_size
+        self.users = [0] * num_pages
+        self.free = list(reversed(range(num_pages)))
+        self.cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._pages: dict[bytes, int] = {}
+        self._keys: dict[int, bytes] = {}
+
+    @property
+    def available(self) -> int:
+        return len(self.free) + len(self.cached)
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_size)
+
+    def allocate(self) -> int:
+        """A page with one user. The caller has checked `available`."""
+        page = self.free.pop() if self.free else self.cached.popitem(last=False)[0]
+        self.withdraw(page)
+        self.users[page] = 1
+        return page
+
+    def retain(self, pages: Iterable[int]) -> None:
+        for page in pages:
+            if not self.users[page]:
+                del self.cached[page]
+            self.users[page] += 1
+
+    def release(self, pages: list[int]) -> None:
+        for page in reversed(pages):  # so that a prefix outlasts what follows it
+            self.users[page] -= 1
+            if self.users[page]:
+                continue
+            if page in self._keys:
+                self.cached[page] = None
+            else:
+                self.free.append(page)
+
+    def find(self, key: bytes) -> int | None:
+        return self._pages.get(key)
+
+    def publish(self, page: int, key: bytes) -> bool:
+        """Let others find a full page, unless its key has a page already."""
+        if key in self._pages or page in self._keys:
+            return False
+        self._pages[key], self._keys[page] = page, key
+        return True
+
+    def withdraw(self, page: int) -> None:
+        """Undo `publish` for a page that is not in `cached`."""
+        if page in self._keys:
+            del self._pages[self._keys.pop(page)]

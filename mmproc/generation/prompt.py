@@ -1,0 +1,62 @@
+"""A prompt as the decoder sees it, checked so that it cannot harm the requests that it is batched with."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from hashlib import blake2b
+
+import numpy as np
+
+from mmproc.errors import RequestError
+from mmproc.inputs import Ints, ModelInputs
+
+# The columns of a prompt's table. Between them they hold all that a token's KV depends on: placeholder ids
+# are all alike, so two columns hold a digest of the item's key, and one the token's place in the item.
+TOKEN, POSITIONS, ITEM, PLACE, EXTRAS = 0, slice(1, 4), slice(4, 6), 6, slice(7, None)
+
+
+class Prompt:
+    def __init__(self, inputs: ModelInputs, extras: tuple[str, ...], vocab_size: int) -> None:
+        self.length = len(inputs)
+        self.items = inputs.items
+        self.next_position = inputs.next_position
+        if not self.length:
+            raise RequestError("the prompt is empty")
+        if (outside := inputs.input_ids[(inputs.input_ids < 0) | (inputs.input_ids >= vocab_size)]).size:
+            raise RequestError(f"token id {outside[0]} is outside the model's {vocab_size} tokens")
+        self.table = np.zeros((self.length, EXTRAS.start + len(extras)), np.int64)
+        self.table[:, TOKEN] = inputs.input_ids
+        self.table[:, POSITIONS] = inputs.position_ids.T
+        for column, name in enumerate(extras, EXTRAS.start):
+            if inputs.items and name not in inputs.token_extras:
+                raise RequestError(f"this model needs token_extras[{name!r}] with images and videos")
+            self.table[:, column] = inputs.token_extras.get(name, 0)
+        end = 0
+        for item in inputs.items:
+            identity = np.frombuffer(blake2b(item.key.encode(), digest_size=16).digest(), np.int64)
+            place = 0
+            for offset, length in item.spans:
+                if not end <= offset <= offset + length <= self.length:
+                    raise RequestError(f"the {item.modality}'s span at {offset} overlaps another or the end")
+                end = offset + length
+                self.table[offset:end, ITEM] = identity
+                self.table[offset:end, PLACE] = np.arange(place, place + length)
+                place += length
+
+    @property
+    def token_ids(self) -> Ints:
+        return self.table[:, TOKEN]
+
+    @cached_property
+    def distinct_ids(self) -> Ints:
+        return np.unique(self.token_ids)
+
+    def rows(self, generated: list[int], start: int, stop: int) -> Ints:
+        """Rows `start` to `stop` of the table, continued with the generated tokens as plain text."""
+        if stop <= self.length:
+            return self.table[start:stop]
+        first, last = max(start - self.length, 0), stop - self.length
+        text = np.zeros((last - first, self.table.shape[1]), np.int64)
+        text[:, TOKEN] = generated[first:last]
+        text[:, POSITIONS] = np.arange(self.next_position + first, self.next_position + last)[:, None]
+        return np.concatenate([self.table[start:], text])

@@ -1,0 +1,174 @@
+"""From logits to each sequence's next token: all rows at once, with one wait for the device."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mmproc.generation.beams import num_choices
+from mmproc.generation.sequence import Choice, Sequence
+from mmproc.models.tensors import upload
+
+
+def choose(logits: Tensor, sequences: list[Sequence]) -> list[list[Choice]]:
+    """For each row of float32 logits, which it overwrites: one token, or a beam's best few.
+
+    A row that has no possible token, or logits that are not finite, gets no choice.
+    """
+    device, vocab_size = logits.device, logits.shape[1]
+    settings = [sequence.settings for sequence in sequences]
+    searching = [row for row, each in enumerate(settings) if each.strategy == "beam_search"]
+    sampling = [row for row, each in enumerate(settings) if each.strategy == "sampling"]
+    tops = [each.config.logprobs for each in settings if each.config.logprobs is not None]
+
+    logprobs = logits.log_softmax(1) if tops else None
+    if searching:  # as in transformers, a beam's penalties act on log-probabilities
+        rows = upload(searching, device)
+        logits[rows] = logits[rows].log_softmax(1)
+    _penalise(logits, sequences)
+    _constrain(logits, sequences)
+
+    scores, token_ids = logits.max(1, keepdim=True)  # of equals it takes the first, which `topk` may not
+    if sampling:
+        rows = upload(sampling, device)
+        token_ids[rows, 0] = _sample(logits[rows] - scores[rows], [sequences[row] for row in sampling])
+    if searching:
+        count = min(vocab_size, max(num_choices(settings[row]) for row in searching))
+        rows = upload(searching, device)
+        scores, token_ids = scores.repeat(1, count), token_ids.repeat(1, count)
+        scores[rows], token_ids[rows] = logits[rows].topk(count)
+
+    results = [token_ids, scores]
+    if logprobs is not None:
+        best = logprobs.topk(min(max(tops), vocab_size))
+        results += [logprobs.gather(1, token_ids), best.indices, best.values]
+    choices = []
+    for each, ids, values, *report in zip(settings, *_download(results), strict=True):
+        count = num_choices(each) if each.strategy == "beam_search" else 1
+        columns = [ids[:count], values]
+        if each.config.logprobs is not None:
+            top = tuple(zip(report[1][: each.config.logprobs], report[2], strict=False))
+            columns += [report[0], [top] * count]
+        choices.append(
+            [Choice(*fields) for fields in zip(*columns, strict=False) if math.isfinite(fields[1])]
+        )
+    return choices
+
+
+def _download(tensors: list[Tensor]) -> list[Any]:
+    device = tensors[0].device
+    copies = [tensor.to("cpu", non_blocking=device.type == "cuda") for tensor in tensors]
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
+    return [copy.tolist() for copy in copies]
+
+
+class _Edits:
+    """Values for scattered places in the logits, gathered on the host so that one operation applies all."""
+
+    def __init__(self, logits: Tensor) -> None:
+        self._logits = logits
+        self._rows: list[int] = []
+        self._ids: list[Any] = []
+        self._values: list[Any] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._rows)
+
+    def add(self, row: int, token_ids: Any, values: Any) -> None:
+        """One value for all the tokens, or one for each."""
+        self._rows.append(row)
+        self._ids.append(token_ids)
+        self._values.append(values)
+
+    def tensors(self) -> tuple[Tensor, Tensor]:
+        """Places in the flattened logits, and their values."""
+        sizes, device = [len(ids) for ids in self._ids], self._logits.device
+        places = np.concatenate(self._ids) + np.repeat(self._rows, sizes) * self._logits.shape[1]
+        values = np.empty(len(places), np.float32)
+        end = 0
+        for size, value in zip(sizes, self._values, strict=True):
+            values[end : (end := end + size)] = value
+        return upload(places, device), upload(values, device)
+
+
+def _penalise(logits: Tensor, sequences: list[Sequence]) -> None:
+    factors, terms, flat = _Edits(logits), _Edits(logits), logits.view(-1)
+    for row, sequence in enumerate(sequences):
+        config, counts = sequence.settings.config, sequence.counts
+        if config.repetition_penalty not in (None, 1):
+            factors.add(row, sequence.prompt.distinct_ids, config.repetition_penalty)
+            factors.add(row, np.fromiter(counts, np.int64, len(counts)), config.repetition_penalty)
+        if counts and (config.presence_penalty or config.frequency_penalty):
+            times = np.fromiter(counts.values(), np.float32, len(counts))
+            terms.add(
+                row, list(counts), -(config.presence_penalty or 0) - (config.frequency_penalty or 0) * times
+            )
+        if bias := sequence.settings.logit_bias:
+            terms.add(row, list(bias), list(bias.values()))
+        if banned := sequence.banned():
+            terms.add(row, banned, -math.inf)
+    if factors:
+        places, penalty = factors.tensors()
+        old = flat[places]  # a place that is listed twice is written twice with one value
+        flat[places] = torch.where(old < 0, old * penalty, old / penalty)
+    if terms:
+        flat.index_add_(0, *terms.tensors())
+
+
+def _constrain(logits: Tensor, sequences: list[Sequence]) -> None:
+    forced, forced_rows, masks, device = _Edits(logits), [], {}, logits.device
+    for row, sequence in enumerate(sequences):
+        if token_ids := sequence.forced():
+            forced.add(row, token_ids, 0.0)
+            forced_rows.append(row)
+        elif (bits := sequence.allowed()) is not None:
+            masks[row] = bits
+    if masks:
+        rows, packed = upload(list(masks), device), upload(np.stack(list(masks.values())), device)
+        allowed = packed[..., None] >> torch.arange(8, dtype=torch.uint8, device=device) & 1
+        logits[rows] = logits[rows].masked_fill_(allowed.flatten(1)[:, : logits.shape[1]] == 0, -math.inf)
+    if forced:
+        logits.index_fill_(0, upload(forced_rows, device), -math.inf)
+        logits.view(-1).index_copy_(0, *forced.tensors())
+
+
+def _sample(logits: Tensor, sequences: list[Sequence]) -> Tensor:
+    """Draw a token for each row of logits whose largest is 0."""
+    device, vocab_size = logits.device, logits.shape[1]
+    configs = [sequence.settings.config for sequence in sequences]
+    top_ks = [c.top_k if c.top_k and 0 < c.top_k < vocab_size else vocab_size for c in configs]
+    options = [(max(c.temperature or 1, 1e-30), c.top_p or 1, c.min_p or 0) for c in configs]
+    temperature, top_p, min_p = upload(options, device, "float32").T[..., None]
+    weights = logits.div_(temperature).exp_()  # the likeliest token has weight 1
+
+    least = min_p.clone()
+    with_k = [row for row, k in enumerate(top_ks) if k < vocab_size]
+    with_p = [row for row, k in enumerate(top_ks) if k == vocab_size and options[row][1] < 1]
+    for group in filter(None, (with_k, with_p)):  # only the second needs a full sort
+        rows, counts = upload(group, device), [top_ks[row] for row in group]
+        cut = _least_kept(weights[rows], upload(counts, device)[:, None], max(counts), top_p[rows])
+        least[rows] = torch.maximum(least[rows], cut)
+    weights.masked_fill_(weights < least, 0)
+
+    # The largest weight over exponential noise is an exact draw that rounding in the logits hardly moves.
+    # Drawing a block of tokens and then a token in it takes 2·√V numbers from the request's generator, not V.
+    side = math.isqrt(vocab_size - 1) + 1
+    noise = upload(np.stack([sequence.noise(2 * side) for sequence in sequences]), device).clamp_(min=1e-20)
+    blocks = torch.nn.functional.pad(weights, (0, side * side - vocab_size)).view(-1, side, side)
+    block = (blocks.sum(2) / noise[:, :side]).argmax(1)
+    within = (blocks[torch.arange(len(block), device=device), block] / noise[:, side:]).argmax(1)
+    return block * side + within
+
+
+def _least_kept(weights: Tensor, top_k: Tensor, largest_k: int, top_p: Tensor) -> Tensor:
+    """(rows, 1): the smallest weight that top-k and then top-p keep."""
+    best = weights.topk(largest_k).values
+    within_k = torch.arange(largest_k, device=weights.device) < top_k
+    mass = (best * within_k).cumsum(1)
+    kept = within_k & ((mass - best < top_p * mass[:, -1:]) | (top_p == 1))
+    return best.masked_fill_(~kept, 1).amin(1, keepdim=True)

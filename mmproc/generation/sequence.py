@@ -1,0 +1,161 @@
+"""One growing answer: its tokens, its pages, and the rules on what may come next."""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mmproc.generation.detokenizer import Detokenizer, Vocabulary
+from mmproc.generation.grammar import Matcher
+from mmproc.generation.parsers import ReasoningParser
+from mmproc.generation.prompt import Prompt
+from mmproc.generation.results import FinishReason
+from mmproc.generation.settings import Settings
+
+
+class Choice(NamedTuple):
+    """A possible next token."""
+
+    token_id: int
+    score: float
+    """After penalties and constraints. For beam search, a log-probability."""
+    logprob: float = 0.0
+    top: tuple[tuple[int, float], ...] = ()
+
+
+@dataclass(frozen=True)
+class Thought:
+    """Follows a model's thought through its tags, which may be one token or several."""
+
+    tags: ReasoningParser
+    vocabulary: Vocabulary
+    budget: int | None
+    closing_ids: tuple[int, ...]
+    is_open: bool
+    is_over: bool = False
+    length: int = 0
+    tail: str = ""
+
+    def after(self, token_id: int) -> Thought:
+        text = self.tail + self.vocabulary.decode([token_id])
+        tag = self.tags.end if self.is_open else self.tags.start
+        if tag in text:
+            return replace(self, is_open=not self.is_open, is_over=self.is_open, tail="")
+        return replace(self, length=self.length + self.is_open, tail=text[-len(tag) :])
+
+    def forced(self) -> tuple[int, ...]:
+        """The closing's next token, once the budget is spent."""
+        if not self.is_open or self.budget is None or self.length < self.budget:
+            return ()
+        return self.closing_ids[self.length - self.budget :][:1]
+
+
+class Sequence:
+    def __init__(
+        self,
+        prompt: Prompt,
+        settings: Settings,
+        text: Detokenizer,
+        thought: Thought | None = None,
+        matcher: Matcher | None = None,
+        random: np.random.Generator | None = None,
+    ) -> None:
+        self.prompt = prompt
+        self.settings = settings
+        self.text = text
+        self.token_ids: list[int] = []
+        self.counts: dict[int, int] = {}
+        self.choices: list[Choice] = []  # kept only for logprobs
+        self.score = 0.0
+        self.finish_reason: FinishReason | None = None
+        self.length = prompt.length
+
+        self.pages: list[int] = []
+        self.page_keys: list[bytes] = []
+        self.computed = 0  # tokens whose KV is in `pages`
+
+        self._thought = thought
+        self._matcher = matcher
+        self._random = random
+        self._noise: NDArray[np.float32] | None = None
+
+    def fork(self) -> Sequence:
+        """A beam that goes its own way from here. The scheduler counts its claim on the pages."""
+        twin = copy.copy(self)
+        for name in ("token_ids", "counts", "choices", "pages", "page_keys"):
+            setattr(twin, name, getattr(self, name).copy())
+        twin.text = self.text.fork()
+        twin._matcher = self._matcher and self._matcher.fork()
+        return twin
+
+    def append(self, choice: Choice) -> None:
+        settings, token_id = self.settings, choice.token_id
+        self.token_ids.append(token_id)
+        self.length += 1
+        self.counts[token_id] = self.counts.get(token_id, 0) + 1
+        self._noise = None
+        if settings.config.logprobs is not None:
+            self.choices.append(choice)
+        last = len(self.token_ids) >= settings.max_new_tokens
+        if self._matcher and not self._thinking and not (last and settings.forced_last):
+            self._matcher.push(token_id)
+        if self._thought and not self._thought.is_over:
+            self._thought = self._thought.after(token_id)
+
+        may_stop = len(self.token_ids) > settings.min_new_tokens
+        self.text.push(token_id, may_stop)
+        ended_run = may_stop and any(self.token_ids[-len(run) :] == run for run in settings.stop_runs)
+        if self.text.stopped or ended_run or token_id in settings.stop_ids:
+            self.finish_reason = "stop"
+        if last and (not self.finish_reason or token_id in settings.forced_last):
+            self.finish_reason = "length"
+        if self.finish_reason:
+            self.text.finish()
+
+    @property
+    def _thinking(self) -> bool:
+        """Whether the prompt opened a thought that goes on. A format holds for what follows it."""
+        return self._thought is not None and self._thought.is_open
+
+    def forced(self) -> tuple[int, ...]:
+        """The only tokens that may come next, whatever else applies; empty if there is no such rule."""
+        settings, count = self.settings, len(self.token_ids)
+        if settings.forced_last and count == settings.max_new_tokens - 1:
+            return settings.forced_last
+        if settings.forced_first and not count:
+            return settings.forced_first
+        return self._thought.forced() if self._thought else ()
+
+    def banned(self) -> list[int]:
+        """Tokens that may not come next. As in transformers, the prompt counts as their context."""
+        settings, banned = self.settings, list[int]()
+        if len(self.token_ids) < settings.min_new_tokens or (self._matcher and self._thinking):
+            banned += settings.stop_ids
+        for length, endings in settings.bad_endings.items():
+            banned += endings.get(self._last(length), ())
+        size = settings.config.no_repeat_ngram_size
+        if size and size <= self.length:
+            ids = np.concatenate([self.prompt.token_ids, np.array(self.token_ids, np.int64)])
+            grams = np.lib.stride_tricks.sliding_window_view(ids, size)
+            banned += grams[(grams[:, :-1] == ids[self.length - size + 1 :]).all(1), -1].tolist()
+        return banned
+
+    def allowed(self) -> NDArray[np.uint8] | None:
+        """The format's bit mask over the vocabulary, if one holds now."""
+        return self._matcher.allowed() if self._matcher and not self._thinking else None
+
+    def noise(self, size: int) -> NDArray[np.float32]:
+        """Exponential draws for the next token. A step that is tried again gets the same ones."""
+        if self._noise is None:
+            assert self._random is not None
+            self._noise = self._random.standard_exponential(size, np.float32)
+        return self._noise
+
+    def _last(self, count: int) -> tuple[int, ...]:
+        start = self.length - count
+        generated = self.token_ids[max(start - self.prompt.length, 0) :]
+        return (*self.prompt.token_ids[max(start, 0) :].tolist(), *generated)

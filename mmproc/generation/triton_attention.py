@@ -1,0 +1,98 @@
+"""Paged variable-length attention in Triton, which comes with torch's CUDA builds. Takes any page size."""
+
+# mypy: ignore-errors
+# A kernel's annotations are Triton's constants, not types.
+
+import torch
+import triton
+import triton.language as tl
+
+_MAX_SPLITS = 32
+_PROGRAMS = 512  # enough to fill a large GPU
+
+
+@triton.jit(do_not_specialize=["pages_stride", "splits"])
+def _attend(
+    query, keys, values, output, weights, starts, lengths, pages,
+    token_stride, head_stride, pages_stride, scale, splits,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, WIDTH: tl.constexpr, SPLIT: tl.constexpr,
+):  # fmt: skip
+    """One block of (token, head) rows of one sequence and KV head, over one share of the keys."""
+    block, split = tl.program_id(0) // splits, tl.program_id(0) % splits
+    sequence, kv_head = tl.program_id(1), tl.program_id(2)
+    first = tl.load(starts + sequence)
+    count = tl.load(starts + sequence + 1) - first
+    if block * ROWS < count * GROUP:
+        rows = block * ROWS + tl.arange(0, ROWS)
+        token, head = rows // GROUP, kv_head * GROUP + rows % GROUP
+        place = (first + token).to(tl.int64)
+        dims = tl.arange(0, WIDTH)[None, :]
+        real = (token < count)[:, None] & (dims < SIZE)
+        asking = tl.load(query + (place * token_stride + head * head_stride)[:, None] + dims, real, 0.0)
+
+        before = tl.load(lengths + sequence) - count
+        end = before + tl.minimum(count, (block * ROWS + ROWS - 1) // GROUP + 1)
+        share = tl.cdiv(tl.cdiv(end, splits), KEYS) * KEYS
+        peak = tl.full((ROWS,), -1e30, tl.float32)
+        total = tl.zeros((ROWS,), tl.float32)
+        found = tl.zeros((ROWS, WIDTH), tl.float32)
+        for start in range(split * share, tl.minimum(end, (split + 1) * share), KEYS):
+            index = start + tl.arange(0, KEYS)
+            page = tl.load(pages + sequence * pages_stride + index // PAGE, index < end, 0).to(tl.int64)
+            offsets = (((page * PAGE + index % PAGE) * KV_HEADS + kv_head) * SIZE)[:, None] + dims
+            written = (index < end)[:, None] & (dims < SIZE)
+            key = tl.load(keys + offsets, written, 0.0)
+            value = tl.load(values + offsets, written, 0.0)
+            scores = tl.dot(asking, tl.trans(key), input_precision="ieee") * scale
+            scores = tl.where(index[None, :] <= (before + token)[:, None], scores, float("-inf"))
+            new_peak = tl.maximum(peak, tl.max(scores, 1))
+            fade, shares = tl.exp(peak - new_peak), tl.exp(scores - new_peak[:, None])
+            total = total * fade + tl.sum(shares, 1)
+            found = found * fade[:, None] + tl.dot(shares.to(value.dtype), value, input_precision="ieee")
+            peak = new_peak
+
+        total = tl.maximum(total, 1e-30)  # a share may have no keys
+        target = (place * KV_HEADS * GROUP + head) * splits + split
+        tl.store(output + target[:, None] * SIZE + dims, found / total[:, None], real)
+        if SPLIT:
+            tl.store(weights + target, peak + tl.log(total), token < count)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _merge(parts, weights, output, splits, SIZE: tl.constexpr, WIDTH: tl.constexpr, MOST: tl.constexpr):
+    """Joins one (token, head) row's shares, weighted by their softmax denominators."""
+    row, split, dims = tl.program_id(0), tl.arange(0, MOST), tl.arange(0, WIDTH)
+    source = row * splits + split
+    weight = tl.load(weights + source, split < splits, float("-inf"))
+    weight = tl.exp(weight - tl.max(weight, 0))
+    real = (split < splits)[:, None] & (dims < SIZE)[None, :]
+    part = tl.load(parts + source[:, None] * SIZE + dims[None, :], real, 0.0)
+    tl.store(output + row * SIZE + dims, tl.sum(part * weight[:, None], 0) / tl.sum(weight, 0), dims < SIZE)
+
+
+def triton_kernel(query, keys, values, step, scale):
+    """A `Kernel`. Its launches depend on shapes alone, so a CUDA graph can replay them."""
+    tokens, heads, size = query.shape
+    _, page_size, kv_heads, _ = keys.shape
+    group, sequences = heads // kv_heads, len(step.lengths)
+    width = max(16, triton.next_power_of_2(size))
+    if query.stride(2) != 1:
+        query = query.contiguous()
+    output = parts = weights = query.new_empty(query.shape)
+    decoding = step.max_queries == 1
+    rows, splits = 64, 1
+    if decoding:  # few queries cannot fill the GPU, so several programs share each one's keys
+        rows, splits = 16, min(_MAX_SPLITS, triton.cdiv(_PROGRAMS, sequences * kv_heads))
+        parts = query.new_empty((tokens, heads, splits, size), dtype=torch.float32)
+        weights = parts.new_empty((tokens, heads, splits))
+    grid = (triton.cdiv(step.max_queries * group, rows) * splits, sequences, kv_heads)
+    _attend[grid](
+        query, keys, values, parts, weights, step.starts, step.lengths, step.pages,
+        query.stride(0), query.stride(1), step.pages.stride(0), scale, splits,
+        kv_heads, group, size, page_size, rows, 128 // query.element_size(), width, decoding,
+        num_stages=2,
+    )  # fmt: skip
+    if decoding:
+        _merge[(tokens * heads,)](parts, weights, output, splits, size, width, _MAX_SPLITS)
+    return output

@@ -1,0 +1,139 @@
+"""The seam between the engine and a model: embed items, and run the decoder over packed tokens."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mmproc.checkpoint import Checkpoint
+from mmproc.errors import CheckpointError
+from mmproc.inputs import MediaItem
+from mmproc.models.tensors import patchify, upload
+from mmproc.registry import Registry
+
+
+class Media(NamedTuple):
+    """The placeholder tokens of one step."""
+
+    rows: Tensor
+    """(M,) ascending places among the step's tokens."""
+    features: Tensor
+    """(M, width) rows of what `ModelAdapter.encode` returned."""
+
+
+class ModelAdapter:
+    """Fits a model that reads rows of patches with a `grid_thw`, and positions on three axes."""
+
+    token_extras: ClassVar[tuple[str, ...]] = ()
+    """The `ModelInputs.token_extras` that the decoder takes."""
+    packed_vision: ClassVar[bool] = True
+    """Whether the vision tower can hand its attention function packed sequences with their bounds."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model.eval()
+        self.device: torch.device = model.device
+        self.dtype: torch.dtype = model.dtype
+        self.decoder = model.get_decoder()
+        self._embed_tokens = model.get_input_embeddings()
+        self._head = model.get_output_embeddings()
+        self.vocab_size: int = self._head.weight.shape[0]
+        config = model.config.get_text_config()
+        _refuse_unsupported(config)
+        self.num_layers: int = config.num_hidden_layers
+        self.num_heads: int = config.num_attention_heads
+        self.num_kv_heads: int = config.num_key_value_heads
+        self.head_dim: int = getattr(config, "head_dim", None) or config.hidden_size // self.num_heads
+
+    @classmethod
+    def load(cls, checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
+        """transformers' model on the CPU, with every weight from the checkpoint."""
+        from transformers import AutoModelForImageTextToText
+
+        source, revision = str(checkpoint.folder), None
+        if not os.path.isdir(os.path.expanduser(checkpoint.name)):  # the hub names a snapshot by its commit
+            source, revision = checkpoint.name, checkpoint.folder.name
+        try:
+            model, report = AutoModelForImageTextToText.from_pretrained(
+                source, revision=revision, dtype=dtype, trust_remote_code=False, output_loading_info=True
+            )
+        except Exception as error:  # transformers, safetensors and the hub client each raise their own
+            raise CheckpointError(f"cannot load the weights of {checkpoint.name}: {error}") from error
+        if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
+            raise CheckpointError(f"{checkpoint.name} lacks {len(missing)} weights, such as {missing[0]}")
+        return model
+
+    def encode(self, items: Sequence[MediaItem]) -> Tensor:
+        """(tokens, width): the features of items of one modality, one item after another."""
+        return joined(self.run_tower(items).pooler_output)
+
+    def run_tower(self, items: Sequence[MediaItem]) -> Any:
+        tower = getattr(self.model.model, f"get_{items[0].modality}_features")
+        grids = upload([item.grid_thw for item in items], self.device)
+        return tower(torch.cat([self.patches(item) for item in items]), grids, return_dict=True)
+
+    def patches(self, item: MediaItem) -> Tensor:
+        """The item's normalised rows. Its pixels cross to the device as uint8."""
+        return patchify(upload(item.pixels, self.device), item.layout).to(self.dtype)
+
+    def decode(
+        self, input_ids: Tensor, positions: Tensor, media: Media | None, arguments: Mapping[str, Any]
+    ) -> Tensor:
+        """(T, hidden) from (T,) ids and (3, T) positions. `arguments` go to the decoder by name."""
+        embeddings = self._embed_tokens(input_ids)
+        if media is not None:
+            embeddings.index_copy_(0, media.rows, media.features[:, : embeddings.shape[1]])
+        output = self.decoder(
+            inputs_embeds=embeddings[None],
+            position_ids=self.position_ids(positions),
+            use_cache=False,
+            **arguments,
+        )
+        hidden: Tensor = output.last_hidden_state[0]
+        return hidden
+
+    def position_ids(self, positions: Tensor) -> Tensor:
+        """(3, T) positions in the shape that the decoder takes for a batch of one."""
+        return positions[:, None]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """(rows, vocabulary) float32."""
+        logits: Tensor = self._head(hidden)
+        return logits.float()
+
+
+def joined(features: Tensor | Sequence[Tensor]) -> Tensor:
+    """(tokens, width). Releases of transformers differ on whether features come split by item."""
+    whole = features if isinstance(features, Tensor) else torch.cat(list(features))
+    return whole.flatten(0, -2)
+
+
+def _refuse_unsupported(config: Any) -> None:
+    kinds = set(getattr(config, "layer_types", None) or ())
+    if not kinds and getattr(config, "sliding_window", None):
+        kinds = {"sliding_attention"}
+    if others := sorted(kinds - {"full_attention"}):
+        raise CheckpointError(f"the engine runs full attention only, and this model has {others[0]} layers")
+    rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type", "default")
+    if "dynamic" in rope or rope == "longrope":
+        raise CheckpointError(f"the engine cannot run {rope} RoPE, which changes with the sequence's length")
+
+
+ModelRegistry = Registry[type[ModelAdapter]](
+    "model adapter",
+    builtins={
+        "qwen2_vl": "mmproc.models.qwen",
+        "qwen2_5_vl": "mmproc.models.qwen",
+        "qwen3_vl": "mmproc.models.qwen",
+        "qwen3_vl_moe": "mmproc.models.qwen",
+        "paddleocr_vl": "mmproc.models.paddleocr",
+        "ernie4_5_vl_moe": "mmproc.models.ernie",
+        "ernie4_5_moe_vl": "mmproc.models.ernie",
+        "smolvlm": "mmproc.models.smolvlm",
+        "idefics3": "mmproc.models.smolvlm",
+    },
+    entry_point_group="mmproc.models",
+)

@@ -1,0 +1,17 @@
+"""PaddleOCR-VL."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from mmproc.inputs import MediaItem
+from mmproc.models.base import ModelAdapter, ModelRegistry
+
+
+@ModelRegistry.register("paddleocr_vl")
+class PaddleOCRAdapter(ModelAdapter):
+    """The tower takes each patch as a small picture."""
+
+    def patches(self, item: MediaItem) -> Tensor:
+        side = item.layout.patch_size
+        return super().patches(item).view(-1, 3, side, side)
