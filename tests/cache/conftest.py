@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 import zmq
 
+import mmproc
+from mmproc.cache import MemoryCache
 from tests.cache.servers import PATIENCE, Server
 
 
@@ -53,3 +55,21 @@ def raw_socket():
 
     yield make
     context.destroy(linger=0)
+
+
+@pytest.fixture(params=["memory", "server"])
+def new_cache(request, serve):
+    """`new_cache(max_bytes)` is an in-process cache in one run of the test, and a server in the other."""
+    if request.param == "memory":
+        return MemoryCache
+    return lambda max_bytes: serve("--max-size", max_bytes).client()
+
+
+@pytest.fixture
+def load(checkpoint):
+    """`load(cache, name, **options)` is a processor."""
+
+    def make(cache, name="qwen2_5_vl", **options):
+        return mmproc.MultiModalProcessor.from_pretrained(checkpoint(name), cache=cache, **options)
+
+    return make

@@ -18,9 +18,9 @@ from tests.cache.servers import PATIENCE, assert_unchangeable, held, pixels, rec
 BOUND = 100_000  # three of `pixels(seed)`
 
 
-@pytest.fixture(params=["memory", "server"])
-def cache(request, serve):
-    return MemoryCache(BOUND) if request.param == "memory" else serve("--max-size", BOUND).client()
+@pytest.fixture
+def cache(new_cache):
+    return new_cache(BOUND)
 
 
 def test_arrays_of_any_shape_and_layout_come_back_equal(cache):
