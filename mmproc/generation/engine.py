@@ -77,7 +77,8 @@ class Engine:
         fallback = GenerationConfig(eos_token_id=processor.eos_token_ids)
         self.defaults = GenerationConfig.from_pretrained(processor.checkpoint).with_defaults(fallback)
         self._adapter = mmproc.models.ModelRegistry.get(processor.checkpoint.model_type)(model)
-        self._loop = Loop(Runner(self._adapter, chosen, context), chosen.prefix_cache)
+        self._loop = Loop(Runner(self._adapter, chosen, context))
+        self._prefix_cache = chosen.prefix_cache
         self._max_model_len = min(context, self._loop.scheduler.room(0, 1))
         self._language = Language(
             processor.tokenizer, self._adapter.vocab_size, chosen.reasoning_parser, chosen.tool_parser
@@ -287,9 +288,8 @@ class Engine:
                 f"{width(config)} sequences of this prompt need a larger kv_cache_tokens"
             )
         settings = Settings(config, self.processor.tokenizer, vocab_size, prompt.length, room)
-        return Request(
-            f"request-{next(self._ids)}" if name is None else name, prompt, settings, self._language
-        )
+        name = f"request-{next(self._ids)}" if name is None else name
+        return Request(name, prompt, settings, self._language, self._prefix_cache)
 
     def _add(self, request: Request, outbox: _Outbox) -> None:
         with self._turn():

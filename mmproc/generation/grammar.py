@@ -53,16 +53,18 @@ class Grammars:
     def __init__(self, backend: Any, vocab_size: int) -> None:
         self._backend = backend
         self._size = max(vocab_size, backend.get_vocab_size())
-        self._tokenizer: Any = None
+        self._tokenizer = lru_cache(4)(self._index)
+
+    def _index(self, eos_id: int) -> Any:
+        try:
+            return _llguidance().LLTokenizer(self._backend.to_str(), self._size, eos_id)
+        except ValueError as error:
+            raise OptionError(f"response_format cannot work with this tokenizer: {error}") from None
 
     def start(self, grammar: str, eos_ids: tuple[int, ...]) -> Matcher:
         if not eos_ids:
             raise OptionError("response_format needs an eos_token_id to end the answer with")
-        library = _llguidance()
-        if self._tokenizer is None:
-            # The end is marked by a spare id past the vocabulary, since each request has its own EOS ids.
-            self._tokenizer = library.LLTokenizer(self._backend.to_str(), self._size + 1, self._size)
-        matcher = library.LLMatcher(self._tokenizer, grammar, log_level=0)
+        matcher = _llguidance().LLMatcher(self._tokenizer(eos_ids[0]), grammar, log_level=0)
         if matcher.is_error():
             raise OptionError(f"response_format: {matcher.get_error().splitlines()[0]}")
         return Matcher(matcher, eos_ids)

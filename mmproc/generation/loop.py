@@ -21,9 +21,9 @@ _PATIENCE = 16
 class Loop:
     """Halving a failed step's size either gets it through, or leaves the request at fault alone in it."""
 
-    def __init__(self, runner: Runner, prefix_cache: bool) -> None:
+    def __init__(self, runner: Runner) -> None:
         self.runner = runner
-        self.scheduler = Scheduler(PagePool(runner.num_pages, runner.attention.page_size), prefix_cache)
+        self.scheduler = Scheduler(PagePool(runner.num_pages, runner.attention.page_size))
         self._reset()
 
     def _reset(self) -> None:
@@ -56,8 +56,11 @@ class Loop:
         for request in plan.ready:
             before = request.live
             request.features.clear()
+            own = list(islice(choices, len(before)))
+            if not all(own) and self.scheduler.distrust(request):
+                continue
             try:
-                output = request.advance(list(islice(choices, len(before))))
+                output = request.advance(own)
             except Exception as error:  # the request's own grammar, or a parser that was plugged in
                 request.live = before
                 yield self._fail(request, _refusal(error))

@@ -106,8 +106,11 @@ class Language:
 class Request:
     """Its `live` sequences are scheduled together, and advance by one token together."""
 
-    def __init__(self, request_id: Hashable, prompt: Prompt, settings: Settings, language: Language) -> None:
+    def __init__(
+        self, request_id: Hashable, prompt: Prompt, settings: Settings, language: Language, reuses_pages: bool
+    ) -> None:
         self.id = request_id
+        self.reuses_pages = reuses_pages
         self.prompt = prompt
         self.width = width(settings.config)
         self.cached_tokens: int | None = None  # set when it is first admitted

@@ -39,12 +39,11 @@ class Scheduler:
     before it attends, so a request can read a prefix that an earlier one computes in the same step.
     """
 
-    def __init__(self, pool: PagePool, prefix_cache: bool) -> None:
+    def __init__(self, pool: PagePool) -> None:
         self.pool = pool
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
         self.preemptions = 0
-        self._prefix_cache = prefix_cache
 
     def room(self, prompt_length: int, width: int) -> int:
         """The most new tokens for which a request is sure to fit the pool alone."""
@@ -80,6 +79,21 @@ class Scheduler:
         while self.running:
             self._preempt()
 
+    def distrust(self, request: Request) -> bool:
+        """The request got no token, perhaps from a NaN, which spreads to the earlier tokens of its chunk.
+
+        Nobody may reuse its pages. If some came from others, it starts again without, and this returns True.
+        """
+        for sequence in request.live:
+            for page in sequence.pages:
+                self.pool.withdraw(page)
+        if not request.cached_tokens:
+            return False
+        self.remove(request)
+        request.reuses_pages, request.cached_tokens = False, 0
+        self.waiting.appendleft(request)
+        return True
+
     def replace(self, before: list[Sequence], after: list[Sequence]) -> None:
         """Follow a request whose sequences have forked or finished."""
         for sequence in set(after).difference(before):
@@ -97,7 +111,7 @@ class Scheduler:
         shared = min(request.prompt.length, lead.length - 1) // pool.page_size
         for sequence in request.live:
             sequence.pages = [] if sequence is lead else lead.pages[:shared]
-            while self._prefix_cache and len(sequence.pages) < (sequence.length - 1) // pool.page_size:
+            while request.reuses_pages and len(sequence.pages) < (sequence.length - 1) // pool.page_size:
                 if (page := pool.find(self._key(sequence, len(sequence.pages)))) is None:
                     break
                 sequence.pages.append(page)
@@ -141,7 +155,7 @@ class Scheduler:
                 continue
             plan.chunks.append(Chunk(request, sequence, start, stop))
             plan.num_tokens += stop - start
-            if self._prefix_cache:
+            if request.reuses_pages:
                 for index in range(start // self.pool.page_size, stop // self.pool.page_size):
                     if self.pool.publish(sequence.pages[index], self._key(sequence, index)):
                         plan.published.append(sequence.pages[index])

@@ -45,7 +45,7 @@ def mixed_configs(count):
 def test_padded_static_buffers_give_the_same_tokens(name):
     engine, sizes = new_engine(name, max_num_seqs=12), set()
     runner = engine._loop.runner
-    runner.kv.fill_(torch.nan)  # nothing that was not written may be read
+    runner.kv = torch.full_like(runner.kv, torch.nan)  # nothing that was not written may be read
     runner.graphs = DecodeGraphs(runner.adapter, runner.kv, portable_kernel, 12, 256)
     fill = runner.graphs._fill
     runner.graphs._fill = lambda *args: (size := fill(*args), sizes.add((len(args[1]), size)))[0]

@@ -62,7 +62,7 @@ def test_options_that_transformers_has(checkpoint, engine, inputs, greedy, make)
 
 
 def test_presence_frequency_and_bias(engine, inputs, greedy):
-    bias, expected = {greedy[0]: 4.0, greedy[1]: 3.0}, []
+    bias, expected = {greedy[0]: 9.0, greedy[1]: 8.0}, []
     for _ in range(12):
         logits = reference_logits(QWEN, inputs, expected)
         for token_id, value in bias.items():

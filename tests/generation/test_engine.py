@@ -165,7 +165,7 @@ def test_an_item_that_never_fits_in_memory_fails_alone():
     engine = new_engine()
 
     def fault(_, args):
-        if len(args[0]) > 200:
+        if len(args[0]) > 150:
             torch.empty(1 << 60, dtype=torch.uint8)
 
     engine._adapter.model.model.visual.register_forward_pre_hook(fault)
