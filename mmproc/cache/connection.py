@@ -53,7 +53,7 @@ class Connection:
         socket = None
         try:
             socket = _pop(self._idle) or self._connect()
-            # Copied, since the send can outlast a timeout, and the caller may then change its array.
+            # Copied: a send can outlast its timeout, and pyzmq's zero-copy needs a thread that forks lose.
             socket.send_multipart([msgpack.encode(request), *data], zmq.DONTWAIT)
             answer = self._receive(socket, request.id, seconds)
         except BaseException as error:
@@ -88,6 +88,8 @@ class Connection:
             self._probes.append(probe)
             return False
         self._idle.append(probe)
+        while (other := _pop(self._probes)) is not None:  # its answer would seem to end the next outage
+            self._close(other)
         return True
 
     def _receive(self, socket: Socket, request_id: int, seconds: float) -> tuple[Reply, list[zmq.Frame]]:
