@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import errno
 import fcntl
+import itertools
 import logging
 import os
 import re
 import struct
+import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,7 +22,7 @@ from blake3 import blake3
 
 from mmproc.cache.endpoint import make_private_folder
 from mmproc.cache.lru import Lru
-from mmproc.cache.protocol import Shape
+from mmproc.cache.protocol import LARGE_BYTES, Shape
 from mmproc.errors import CacheError
 
 logger = logging.getLogger(__name__)
@@ -27,7 +30,7 @@ logger = logging.getLogger(__name__)
 _FORMAT_VERSION = 1
 _SIGNATURE = b"MMPC" + _FORMAT_VERSION.to_bytes(4, "little")
 _PREFIX = struct.Struct("<8s32sI")  # signature, checksum of what follows the prefix, length of the header
-_OUR_FILE = re.compile(r"[0-9a-f]{64}(\.part)?")
+_OUR_FILE = re.compile(r"[0-9a-f]{64}(\.\d+\.part)?")
 _BLOCK_BYTES = 4096
 _MAX_FILES = 50_000  # all are listed at start-up, which must stay quick
 
@@ -45,11 +48,14 @@ class DiskTier:
         self.max_item_bytes = max_bytes - 2 * _BLOCK_BYTES
         self.corrupt = 0
         self.write_errors = 0
+        self.lock = threading.Lock()  # callers hold it
         self._folder = folder
+        self._writing: dict[str, Path] = {}  # for each name, the unfinished file that is to take it
+        self._serials = itertools.count()
         make_private_folder(folder)
-        self._lock = os.open(folder, os.O_RDONLY)
+        self._claim = os.open(folder, os.O_RDONLY)
         try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(self._claim, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise CacheError(f"another cache server is using {folder}") from None
         found = []
@@ -76,15 +82,16 @@ class DiskTier:
     def get(self, key: str) -> Entry | None:
         name = _name(key)
         size = self.files.get(name)
-        if size is None:
+        if size is None or name in self._writing:
             return None
         try:
-            with open(self._folder / name, "rb") as file:
-                return _unpack(key, memoryview(file.read(size)))
+            with open(self._folder / name, "rb") as file, self._unlocked_if_large(size):
+                entry = _unpack(key, memoryview(file.read(size)))
         except (OSError, ValueError, struct.error, msgspec.DecodeError):
             self.corrupt += 1
             self._remove(name)
             return None
+        return entry if self.files.get(name) == size else None  # it may have been dropped meanwhile
 
     def put(self, key: str, entry: Entry) -> None:
         name = _name(key)
@@ -92,20 +99,21 @@ class DiskTier:
         data = entry.data.buffer if isinstance(entry.data, zmq.Frame) else entry.data
         if not self._admit(name, _PREFIX.size + len(header) + len(data)):
             return
-        checksum = blake3(header).update(data).digest()
-        part = self._folder / f"{name}.part"
+        part = self._writing[name] = self._folder / f"{name}.{next(self._serials)}.part"
         try:
-            # No fsync: the page cache outlives this process, and the checksum catches a power cut.
-            with open(part, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-                file.writelines([_PREFIX.pack(_SIGNATURE, checksum, len(header)), header, data])
-            part.replace(self._folder / name)
+            with self._unlocked_if_large(len(data)):
+                _write(part, header, data)
+            if self._writing.get(name) is part:  # else it was dropped or replaced meanwhile
+                part.replace(self._folder / name)
+                del self._writing[name]
+                self.touch(key)
+                return
         except OSError as error:
-            self._remove(part.name)
             self._remove(name)  # the key's old value must not come back after a restart
             if not self.write_errors:
                 _warn(self._folder, error)
             self.write_errors += 1
-        self.touch(key)
+        self._remove(part.name)
 
     def discard(self, key: str) -> None:
         self._remove(_name(key))
@@ -115,7 +123,19 @@ class DiskTier:
             self._remove(name)
 
     def close(self) -> None:
-        os.close(self._lock)
+        os.close(self._claim)
+
+    @contextmanager
+    def _unlocked_if_large(self, size: int) -> Iterator[None]:
+        """Let other requests be answered while a long video is read or written."""
+        if size <= LARGE_BYTES:
+            yield
+            return
+        self.lock.release()
+        try:
+            yield
+        finally:
+            self.lock.acquire()
 
     def _admit(self, name: str, size: int) -> bool:
         """Make room for a file, and say whether it fits."""
@@ -127,6 +147,7 @@ class DiskTier:
 
     def _remove(self, name: str) -> None:
         self.files.discard(name)
+        self._writing.pop(name, None)
         with suppress(OSError):
             os.unlink(self._folder / name)
 
@@ -149,6 +170,13 @@ def _warn(folder: Path, error: OSError) -> None:
 
 def _name(key: str) -> str:
     return blake3(key.encode()).hexdigest()
+
+
+def _write(path: Path, header: bytes, data: bytes | memoryview) -> None:
+    """No fsync: the page cache outlives this process, and the checksum catches a power cut."""
+    prefix = _PREFIX.pack(_SIGNATURE, blake3(header).update(data).digest(), len(header))
+    with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        file.writelines([prefix, header, data])
 
 
 def _unpack(key: str, content: memoryview) -> Entry:

@@ -18,6 +18,8 @@ MAX_FRAME_BYTES = 2**31
 BATCH_BYTES = 16 * 2**20
 """The arrays of one message stay within this, unless there is only one."""
 BATCH_KEYS = 4096
+LARGE_BYTES = 8 * 2**20
+"""Moving more than this may take a good part of a client's timeout."""
 
 Key = Annotated[str, msgspec.Meta(max_length=MAX_KEY_BYTES)]
 Shape = Annotated[tuple[Annotated[int, msgspec.Meta(ge=0, lt=2**32)], ...], msgspec.Meta(max_length=64)]

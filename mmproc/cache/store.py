@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import threading
+
 from mmproc.cache.disk import DiskTier, Entry
 from mmproc.cache.lru import ENTRY_OVERHEAD, Lru
 from mmproc.cache.protocol import MAX_FRAME_BYTES
@@ -10,11 +12,15 @@ _TAG_BYTES = 64  # what CURVE may add to a frame
 
 
 class Store:
-    """Writes go to both tiers. A read from disk brings the entry back into memory."""
+    """Writes go to both tiers. A read from disk brings the entry back into memory.
+
+    Callers hold `lock`. The disk tier lets go of it while it moves a large entry.
+    """
 
     def __init__(self, max_bytes: int, disk: DiskTier | None = None) -> None:
         self._memory = Lru[Entry](max_bytes)
         self._disk = disk
+        self.lock = disk.lock if disk else threading.Lock()
         self._counts = dict.fromkeys(["hits", "misses", "puts", "declined"], 0)
         self._disk_hits = 0
         largest = max(max_bytes - ENTRY_OVERHEAD, disk.max_item_bytes if disk else 0)

@@ -5,6 +5,7 @@ import os
 import resource
 import stat
 import struct
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -33,7 +34,7 @@ def test_entries_survive_kill_9_in_private_files_of_the_documented_format(serve,
     server.client().put({"../a": pixels(0), "uuid": record("old")})
     server.client().put({"uuid": record("new")})
     server.kill()
-    cut_short = file_of(disk, "b").with_suffix(".part")
+    cut_short = file_of(disk, "b").with_suffix(".5.part")
     cut_short.write_bytes(b"MMPC")
     server.start()
     picture, uuid = server.client().get(["../a", "uuid"])
@@ -91,6 +92,37 @@ def test_the_disk_is_an_lru_whose_order_and_bound_outlast_the_server(serve, disk
     assert held(client, "abcde") == ["b", "c"]
     client.put({"only fits on disk": pixels(2, 50_000)})
     np.testing.assert_array_equal(client.get(["only fits on disk"])[0], pixels(2, 50_000))
+
+
+def test_a_long_write_holds_up_nobody_and_a_clear_cancels_it(serve, disk):
+    server, video = serve("--dir", disk), pixels(0, 9_000_000)
+    client, pipe = server.client(), file_of(disk, "video").with_suffix(".0.part")
+    os.mkfifo(pipe)  # a disk that is as slow as this test likes
+    with ThreadPoolExecutor(1) as pool:
+        writing = pool.submit(client.put, {"video": video})
+        with pipe.open("rb") as reader:
+            client.put({"a": pixels(1)})
+            assert held(client, ["a", "video"]) == ["a", "video"]
+            client.clear()
+            assert not writing.done()
+            assert reader.read().endswith(video.tobytes())
+    assert list(pipe.parent.iterdir()) == []
+
+
+def test_a_long_read_holds_up_nobody(serve, disk):
+    server, video = serve("--dir", disk, "--max-size", "1MB"), pixels(0, 9_000_000)
+    client, pipe = server.client(), file_of(disk, "video")
+    client.put({"video": video, "a": pixels(1)})
+    content = pipe.read_bytes()
+    pipe.unlink()
+    os.mkfifo(pipe)
+    with ThreadPoolExecutor(1) as pool:
+        reading = pool.submit(client.get, ["video"])
+        with pipe.open("wb") as writer:
+            assert held(client, ["a"]) == ["a"]
+            assert not reading.done()
+            writer.write(content)
+    assert np.array_equal(reading.result()[0], video)
 
 
 def test_a_disk_that_takes_no_more_degrades_to_memory_with_one_warning(serve, disk):

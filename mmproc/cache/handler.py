@@ -1,0 +1,97 @@
+"""Checks one request to the server, and carries it out."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import zmq
+from msgspec import DecodeError, msgpack
+
+from mmproc.cache.disk import Entry
+from mmproc.cache.protocol import (
+    BATCH_BYTES,
+    BATCH_KEYS,
+    MAX_HEADER_BYTES,
+    VERSION,
+    Header,
+    Reply,
+    Request,
+    batch_length,
+    check_frames,
+)
+from mmproc.cache.store import Store
+
+Message = list[Any]
+
+_SMALL_FRAME_BYTES = 8192  # ZeroMQ packs these into shared buffers, which one kept frame would hold whole
+
+
+class Handler:
+    """One request. `get_bytes` and `put_bytes` say how much it will move, before `answer` does it."""
+
+    def __init__(self, store: Store, message: list[zmq.Frame]) -> None:
+        split = 2 if len(message) > 2 and not len(message[1]) else 1  # a REQ socket adds an empty frame
+        self._envelope, (header, *self._frames) = message[:split], message[split:]
+        self._store = store
+        self._id = self.get_bytes = self.put_bytes = 0
+        self._request: Request | str
+        try:
+            self._request = request = self._parse(header)
+        except (ValueError, DecodeError, RecursionError) as error:
+            self._request = f"bad request: {error}"[:300]
+            return
+        self.put_bytes = sum(map(len, self._frames))
+        with store.lock:
+            for key in request.forget:
+                store.discard(key)
+            if request.op == "get":
+                sizes = [store.touch(key) for key in request.keys]
+                request.keys = request.keys[: batch_length(sizes)]
+                self.get_bytes = sum(sizes[: len(request.keys)])
+
+    def notice(self) -> Message:
+        """Tells the client that a large reply is coming, so that it does not take the server for frozen."""
+        return self._reply(pending_bytes=self.get_bytes)
+
+    def answer(self) -> Message:
+        """Carry out the request, on any thread, and return the reply."""
+        request, store = self._request, self._store
+        if isinstance(request, str):
+            return self._reply(error=request)
+        with store.lock:
+            match request.op:
+                case "get":
+                    entries = [store.get(key) for key in request.keys]
+                    shapes = [entry.shape if entry else None for entry in entries]
+                    return self._reply(*(entry.data for entry in entries if entry), shapes=shapes)
+                case "put":
+                    data = (each.bytes if len(each) <= _SMALL_FRAME_BYTES else each for each in self._frames)
+                    for key, shape in zip(request.keys, request.shapes, strict=True):
+                        store.put(key, None if shape is None else Entry(shape, next(data)))
+                case "stats":
+                    return self._reply(stats=store.stats())
+                case "clear":
+                    store.clear()
+        return self._reply()
+
+    def _parse(self, header: zmq.Frame) -> Request:
+        if len(header) > MAX_HEADER_BYTES:
+            raise ValueError(f"the header is too large: {len(header)} bytes, limit is {MAX_HEADER_BYTES}")
+        opening = msgpack.decode(header.buffer, type=Header)
+        self._id = opening.id
+        if opening.version != VERSION:
+            raise ValueError(f"the server speaks protocol version {VERSION}, not {opening.version}")
+        request = msgpack.decode(header.buffer, type=Request)
+        size, limit = sum(map(len, self._frames)), max(self._store.max_item_bytes, BATCH_BYTES)
+        if size > limit:
+            raise ValueError(f"the message is too large: {size} bytes, limit is {limit}")
+        if len(request.keys) > BATCH_KEYS:
+            raise ValueError(f"too many keys: got {len(request.keys)}, limit is {BATCH_KEYS}")
+        if len(request.shapes) != (len(request.keys) if request.op == "put" else 0):
+            raise ValueError("a put has one shape for each key, and other requests have none")
+        check_frames(request.shapes, self._frames)
+        return request
+
+    def _reply(self, *data: object, **fields: Any) -> Message:
+        reply = Reply(VERSION, self._id, max_item_bytes=self._store.max_item_bytes, **fields)
+        return [*self._envelope, msgpack.encode(reply), *data]
