@@ -64,7 +64,7 @@ class MediaItem:
         if values.ndim == 0 or values.shape[-1] not in (2, 4):
             raise OptionError(f"expected points (x, y) or boxes (x1, y1, x2, y2), got shape {values.shape}")
         scale = np.divide(self.source_size, self.coordinate_range or self.resized_size)
-        return values * np.tile(scale, values.shape[-1] // 2)
+        return np.asarray(values * np.tile(scale, values.shape[-1] // 2))
 
 
 @dataclass(frozen=True, eq=False)

@@ -94,9 +94,15 @@ class Clip:
 
 
 def strided_steps(total: int, count: float) -> Ints:
-    """Steps 0, s, 2s, … below `total` for s = total / count, truncated after rounding to float32."""
+    """Steps 0, s, 2s, … below `total` for s = total / count, truncated.
+
+    They are rounded as torch's `arange` rounds them on x86, which on a long clip can choose the next frame:
+    to float32, and in each full block of 16 from a float32 base that is renewed every 8 steps.
+    """
     stride = total / count
-    steps = (np.arange(math.ceil(total / stride)) * stride).astype(np.float32).astype(np.int64)
+    index = np.arange(math.ceil(total / stride))
+    lane = np.where(index < len(index) // 16 * 16, index % 8, 0)
+    steps = (((index - lane) * stride).astype(np.float32) + lane * stride).astype(np.float32).astype(np.int64)
     return steps[steps < total]
 
 

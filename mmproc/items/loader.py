@@ -35,7 +35,7 @@ class Loader:
     threads: int
 
     def recall(self, parts: Sequence[tuple[MediaPart, Options]], opened: Sequence[Item]) -> list[Item | None]:
-        """Items for parts that have only a uuid: from a part of this request that has the data, or the cache."""
+        """Items for parts that have only a uuid, from this request's other parts or from the cache."""
         if not parts:
             return []
         if self.cache is None:

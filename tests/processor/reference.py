@@ -41,6 +41,9 @@ class Reference:
         with torch.device("meta"):  # positions need no weights
             return AutoModelForImageTextToText.from_config(AutoConfig.from_pretrained(self.folder)).model
 
+    def positions(self, tensors):
+        return self._model.get_rope_index(**tensors)[0][:, 0].numpy()
+
     def expected(self, messages, processor_kwargs=None, add_generation_prompt=True, **template_kwargs):
         messages = copy.deepcopy(messages)
         for message in messages:  # PaddleOCR's template drops string content
@@ -81,7 +84,7 @@ class Reference:
             placeholders = inputs.input_ids == self.theirs.image_token_id
             assert np.array_equal(inputs.token_type_ids > 0, placeholders)
         else:
-            positions = self._model.get_rope_index(**expected)[0][:, 0].numpy()
+            positions = self.positions(expected)
         assert np.array_equal(inputs.position_ids, positions)
         assert self.ours.count_tokens(messages, **options) == len(inputs)
         assert self.ours.mm_num_tokens(inputs.grid_thw) == [item.num_tokens for item in inputs.items]

@@ -1,0 +1,137 @@
+"""Each option is honoured or refused, and the most specific wins."""
+
+import numpy as np
+import pytest
+
+from mmproc import load_video
+from mmproc.errors import OptionError
+from tests.processor.reference import image, user, video
+from tests.support.media import SAMPLES, photo
+
+CLIP = str(SAMPLES / "clip.mp4")  # 48 frames at 12 fps
+PICTURE = photo(448, 448)
+VIDEO_FAMILIES = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "ernie4_5_vl", "smolvlm"]
+
+
+def item(processor, part, **options):
+    return processor([user(part)], mm_processor_kwargs=options or None).items[0]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"mm_procesor_kwargs": {}}, "did you mean 'mm_processor_kwargs'"),
+        ({"mm_processor_kwargs": {"max_pixel": 1}}, "did you mean 'max_pixels'"),
+        ({"mm_processor_kwargs": {"do_image_splitting": False}}, "unknown option for this model"),
+        ({"mm_processor_kwargs": {"max_pixels": True}}, "max_pixels must be an integer"),
+        ({"mm_processor_kwargs": {"min_pixels": 9, "max_pixels": 8}}, r"min_pixels \(9\) is above"),
+        ({"mm_processor_kwargs": {"fps": 1, "num_frames": 4}}, "not both"),
+        ({"mm_processor_kwargs": {"num_frames": 4, "target_frames": 6}}, "given twice"),
+        ({"mm_processor_kwargs": {"size": {"height": 4}}}, "unknown key of size 'height'"),
+        ({"mm_processor_kwargs": {"images_kwargs": {"fps": 1}}}, "unknown option 'fps'"),
+        ({"mm_processor_kwargs": "{}"}, "must be a dict"),
+        ({"limit_mm_per_prompt": {"images": 1}}, "unknown modality 'images'"),
+        ({"limit_mm_per_prompt": {"image": -1}}, "at least 0"),
+        ({"num_threads": 0}, "num_threads"),
+        ({"limits": {}}, "limits must be a Limits"),
+        ({"trust_control_tokens": "no"}, "true or false"),
+    ],
+)
+def test_bad_options_are_refused_at_load(load, options, cause):
+    with pytest.raises(OptionError, match=cause):
+        load(**options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"overflow": "cut"},
+        {"max_model_len": 0},
+        {"add_generation_prompt": "yes"},
+        {"max_len": 3},
+        {"tools": "f"},
+    ],
+    ids=str,
+)
+def test_bad_options_are_refused_in_a_call(load, options):
+    with pytest.raises(OptionError, match=next(iter(options))):
+        load()([user("a")], **options)
+
+
+def test_part_beats_request_beats_processor(load):
+    processor = load(mm_processor_kwargs={"max_pixels": 112**2, "num_frames": 6})
+    assert item(processor, image(PICTURE)).resized_size == (112, 112)
+    assert item(processor, image(PICTURE), size={"longest_edge": 224**2}).resized_size == (224, 224)
+    assert item(processor, image(PICTURE, max_pixels=56**2), max_pixels=224**2).resized_size == (56, 56)
+    assert item(processor, image(photo(56, 56), min_pixels=448**2)).resized_size == (448, 448)
+    assert len(item(processor, video(CLIP)).timestamps) == 6
+    assert len(item(processor, video(CLIP), fps=3).timestamps) == 12
+    assert len(item(processor, video(CLIP, target_frames=2), fps=3).timestamps) == 2
+    assert len(item(processor, video(CLIP, max_frames=4)).timestamps) == 4
+    assert len(item(processor, video(CLIP, do_sample_frames=False)).timestamps) == 48
+
+
+def test_an_option_can_be_kept_to_one_modality(load):
+    processor = load(mm_processor_kwargs={"max_pixels": 224**2, "videos_kwargs": {"max_pixels": 84 * 56}})
+    assert item(processor, image(PICTURE)).resized_size == (224, 224)
+    assert item(processor, video(CLIP)).resized_size == (56, 56)
+
+
+def test_other_spellings_of_size(load):
+    assert item(load(), image(PICTURE, resized_width=112, resized_height=56)).resized_size == (112, 56)
+    low = {"type": "image_url", "image_url": {"url": photo(900, 900), "detail": "low"}}
+    assert item(load(), low, max_pixels=10**6).resized_size == (504, 504)
+    assert len(item(load("smolvlm"), low).pixels) == 1
+
+
+@pytest.mark.parametrize("name", VIDEO_FAMILIES)
+def test_frame_options(load, name):
+    processor = load(name)
+    times = item(processor, video(CLIP, start_time=1, end_time=3, fps=4)).timestamps
+    assert times[0] == 1 and 2.5 < times[-1] < 3
+    assert len(item(processor, video(CLIP, fps=12, max_frames=6)).timestamps) == 6
+    assert len(item(processor, video(CLIP, fps=0.1, min_frames=10)).timestamps) == 10
+    assert set(item(processor, video([photo(64, 64)])).timestamps) == {0}
+    assert set(item(processor, video(CLIP, start_time=1.01, end_time=1.02)).timestamps) == {1}
+
+
+@pytest.mark.parametrize("name", VIDEO_FAMILIES[:-1])
+def test_video_pixel_budgets(load, name):
+    processor = load(name)
+    width, height = item(processor, video(CLIP, min_pixels=1, max_pixels=7000)).resized_size
+    assert 2000 < width * height <= 7000
+    bounded = item(processor, video(CLIP, num_frames=16, total_pixels=40_000))
+    assert 8 <= bounded.num_tokens <= 40_000 / 28**2
+
+
+def test_given_frames_can_be_sampled(load):
+    processor, whole = load(), load_video(CLIP)
+    expected = item(processor, video(CLIP, fps=3))
+    for part in (video(whole, fps=3), video(whole.frames, source_fps=12, fps=3)):
+        got = item(processor, part)
+        assert np.array_equal(got.pixels, expected.pixels)
+        assert got.timestamps == pytest.approx(expected.timestamps)
+    assert item(processor, video(whole.frames, fps=12, num_frames=4)).timestamps == (0, 1, 2, 3)
+    assert item(processor, video(whole.frames, fps=12, max_frames=4)).timestamps == (0, 1, 2, 3)
+
+
+def test_uneven_times_reach_positions_and_text(load):
+    part = video([photo(56, 56, seed) for seed in range(6)], timestamps=[3, 3.5, 4, 4.2, 70, 71])
+    processor = load("qwen2_5_vl")
+    inputs = processor([user(part)])
+    ticks = np.unique(inputs.position_ids[0, inputs.token_type_ids == 2])
+    per_second = processor.checkpoint.config["vision_config"]["tokens_per_second"]
+    assert (ticks - ticks[0]).tolist() == [0, per_second, 67 * per_second]
+    for name, words in [("qwen3_vl", ["<3.2 s", "<4.1 s", "<70.5 s"]), ("smolvlm", ["00:03:", "01:11:"])]:
+        processor = load(name)
+        text = processor.tokenizer.decode(processor([user(part)]).input_ids.tolist())
+        assert all(word in text for word in words), text
+
+
+def test_coordinates_map_back_to_the_source(load):
+    absolute = item(load("qwen2_5_vl"), image(photo(800, 400), max_pixels=224 * 112))
+    assert absolute.to_source([56, 56, 224, 112]).tolist() == [200, 200, 800, 400]
+    relative = item(load("qwen3_vl"), image(photo(800, 400)))
+    assert relative.to_source([[250, 500], [1000, 0]]).tolist() == [[200, 200], [800, 0]]
+    with pytest.raises(OptionError, match="points"):
+        relative.to_source([1, 2, 3])

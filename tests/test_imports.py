@@ -1,0 +1,50 @@
+"""Imports point one way, and preprocessing stays light."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.support.checkpoints import NAMES
+from tests.support.media import SAMPLES
+
+ROOT = Path(__file__).parents[1]
+PREPROCESS = """
+import sys
+from mmproc import MultiModalProcessor
+
+media, *folders = sys.argv[1:]
+for folder in folders:
+    processor = MultiModalProcessor.from_pretrained(folder)
+    parts = [{"type": "image", "image": f"{media}/cat.jpg"}]
+    if "video" in processor.get_mm_max_tokens_per_item(100):
+        parts.append({"type": "video", "video": f"{media}/clip.mp4"})
+    messages = [{"role": "user", "content": parts}]
+    processor(messages).to_transformers(return_tensors="np")
+    processor.process_request_dict({"messages": messages})
+print(*sys.modules)
+"""
+
+
+def modules_after(script, *arguments):
+    run = subprocess.run(
+        [sys.executable, "-c", script, *arguments], capture_output=True, text=True, check=True
+    )
+    return set(run.stdout.split())
+
+
+def test_preprocessing_imports_neither_torch_nor_transformers(checkpoint):
+    modules = modules_after(PREPROCESS, SAMPLES, *map(checkpoint, NAMES))
+    assert "mmproc.encodings.ernie" in modules
+    assert not modules & {"torch", "transformers"}
+
+
+def test_the_command_line_starts_without_heavy_packages():
+    modules = modules_after("import sys, mmproc.cli.app; print(*sys.modules)")
+    assert "mmproc.cli.batch" in modules
+    assert not modules & {"torch", "transformers", "numpy", "av", "ray", "zmq"}
+
+
+def test_imports_point_one_way():
+    command = [Path(sys.executable).with_name("lint-imports"), "--no-cache"]
+    run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout
