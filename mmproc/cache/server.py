@@ -71,7 +71,7 @@ def _answer_until(stop: int, socket: zmq.Socket[bytes], store: Store, threads: i
 def _tune_process() -> None:
     with suppress(AttributeError):
         # Give each large entry a mapping of its own, which eviction returns to the system. Left to itself
-        # glibc raises this threshold, and its heap fragments to well past the bound.
+        # glibc raises this threshold, and then keeps freed entries in a fragmented heap.
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 128 * 2**10)
     with suppress(ValueError, OSError):  # each thread of each client may hold a connection
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
