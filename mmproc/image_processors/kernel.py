@@ -15,12 +15,14 @@ from mmproc.errors import OptionError
 from mmproc.image_processors import _kernel
 from mmproc.layout import PatchLayout, Pixels
 
-__all__ = ["Filter", "patchify", "resize"]
+__all__ = ["Filter", "empty_patches", "patchify", "resize"]
 
 Filter = Literal["bilinear", "bicubic", "lanczos"]  # in the order of the C enum
 _FILTERS = get_args(Filter)
 _AVX2 = _kernel.has_avx2()
-_LONGEST_CACHED_SIDE = 16384  # with the entry count, bounds the cached weights to about 25 MB at worst
+_LONGEST_CACHED_SIDE = 16384  # with the entry count, bounds the cached weights to about 25 MB
+_HUGE_PAGE = 2 << 20
+_ALWAYS_MAPPED = 32 << 20  # glibc reuses smaller blocks, but maps larger ones afresh each time
 _cached_axis = lru_cache(maxsize=64)(_kernel.axis)
 
 
@@ -62,7 +64,7 @@ def patchify(
         raise OptionError(f"a layout needs positive sizes and a std other than 0, got {layout}")
     shape = layout.shape(*frames.shape[:3])
     if out is None:
-        out = np.empty(shape, np.float32)
+        out = empty_patches(shape)
     _check_out(out, shape, np.float32)
     try:
         mean, std = (np.array([layout.mean, layout.std], np.float32) * np.float32(255)).tolist()
@@ -70,6 +72,19 @@ def patchify(
     except (ValueError, TypeError, OverflowError) as error:
         raise OptionError(f"cannot cut {frames.shape} into {layout}: {error}") from None
     return out
+
+
+def empty_patches(shape: tuple[int, int]) -> NDArray[np.float32]:
+    """Uninitialised float32 for `patchify` to fill.
+
+    Page faults are half the cost of filling a large array. NumPy asks Linux for huge pages, but gets them
+    only for the aligned middle, so a large array is cut from a block with room to align both ends.
+    """
+    size = 4 * shape[0] * shape[1]
+    if size < _ALWAYS_MAPPED:
+        return np.empty(shape, np.float32)
+    block = np.empty(size + 2 * _HUGE_PAGE, np.uint8)
+    return np.ndarray(shape, np.float32, block, offset=-block.ctypes.data % _HUGE_PAGE)
 
 
 def _axis(in_size: int, out_size: int, filter: Filter) -> _kernel.Axis | None:

@@ -42,7 +42,7 @@ def test_random_layouts():
 @pytest.mark.parametrize(
     ("layout", "shape"),
     [
-        (QWEN, (1, 728, 1316)),
+        (QWEN, (1, 1092, 1932)),
         (QWEN, (5, 252, 448)),
         (PatchLayout(512, 1, 1, (0.5,) * 3, (0.5,) * 3), (3, 512, 512)),
     ],
