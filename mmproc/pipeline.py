@@ -77,11 +77,11 @@ class Pipeline:
             raise LimitError("the request is nested too deeply") from None
 
     def count(self, job: Job) -> int:
-        with self._planned(job) as (draft, _):
+        with self._planned(job, remember=False) as (draft, _):
             return len(draft)
 
     def run(self, job: Job) -> tuple[ModelInputs, Draft]:
-        with self._planned(job) as (draft, items):
+        with self._planned(job, remember=True) as (draft, items):
             loaded = self.loader.load([(items[placed.part], placed.plan) for placed in draft.placements])
         media = tuple(
             MediaItem(
@@ -105,7 +105,7 @@ class Pipeline:
         return ModelInputs(self.model_type, ids, types, positions, media, extras, draft.changes), draft
 
     @contextmanager
-    def _planned(self, job: Job) -> Iterator[tuple[Draft, Mapping[MediaPart, Item]]]:
+    def _planned(self, job: Job, *, remember: bool) -> Iterator[tuple[Draft, Mapping[MediaPart, Item]]]:
         """The fitted draft, while the items' sources are open."""
         if job.overflow not in POLICIES:
             raise OptionError(unknown("overflow policy", job.overflow, POLICIES))
@@ -119,6 +119,8 @@ class Pipeline:
 
         with ExitStack() as stack:
             opened = self.opener.open([entry for entry in parts if entry[0].source is not None], stack)
+            if remember:
+                self.loader.remember(opened)
             recalled = self.loader.recall([entry for entry in parts if entry[0].source is None], opened)
             items = {item.part: item for item in (*opened, *recalled) if item is not None}
             plans = {part: self._plan(items[part]) for part, _ in parts if part in items}
@@ -136,7 +138,7 @@ class Pipeline:
             yield draft, items
 
     def _plan(self, item: Item) -> ItemPlan:
-        name = "" if isinstance(item.content, bytes) else f": {item.content.name}"
+        name = "" if item.source is None else f": {item.source.name}"
         with located(item.part.where + name):
             return self.planner.plan(item.header, item.options)
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from blake3 import blake3
@@ -45,11 +45,17 @@ class Loader:
         items: list[Item | None] = []
         records = self.cache.get([self._record_key(part) for part, _ in parts])
         for (part, options), record in zip(parts, records, strict=True):
+            item = None if record is None else Item(part, options, *from_record(record))
             if sibling := siblings.get((part.modality, part.uuid)):
-                items.append(Item(part, options, sibling.header, sibling.content, sibling.reader))
-            else:
-                items.append(None if record is None else Item(part, options, *from_record(record)))
+                item = replace(sibling, part=part, options=options)
+            items.append(item if item and item.header.matches(part, options) else None)
         return items
+
+    def remember(self, opened: Sequence[Item]) -> None:
+        """Point each uuid at its new data, even if the item is then dropped or fails: that is only a miss."""
+        named = [item for item in opened if item.part.uuid is not None]
+        if named and self.cache is not None:
+            self.cache.put({self._record_key(i.part): to_record(i.header, i.digest()) for i in named})
 
     def miss(self, unknown: Sequence[MediaPart], planned: Sequence[Planned]) -> UuidMissError:
         """The error for `unknown` uuids. It also lists those whose pixels are gone, to save a second try."""
@@ -60,47 +66,32 @@ class Loader:
 
     def load(self, planned: Sequence[Planned]) -> list[tuple[str, Pixels]]:
         """Each item's key and read-only pixels."""
-        if not planned:
-            return []
-        digests = {id(item.content): item for item, _ in planned}
-        digest_of = dict(zip(digests, map(Item.digest, digests.values()), strict=True))
-        keys = [self._key(item, plan, digest_of[id(item.content)]) for item, plan in planned]
-        found = self._look_up(keys)
-        misses = {
-            k: entry for k, entry in zip(keys, planned, strict=True) if k not in found and entry[0].reader
-        }
-        if gone := [
-            item.part for k, (item, _) in zip(keys, planned, strict=True) if k not in {**found, **misses}
-        ]:
+        keys = [self._key(*entry) for entry in planned]
+        pixels = self._look_up(keys)
+        absent = [(key, entry) for key, entry in zip(keys, planned, strict=True) if key not in pixels]
+        work = {key: (item, plan) for key, (item, plan) in absent if item.reader is not None}
+        if gone := [item.part for key, (item, _) in absent if key not in work]:
             raise _miss(gone)
-
-        workers = min(self.threads, len(misses))
-        rendered = in_threads(
-            lambda entry: self._render(*entry, self.threads // workers), misses.values(), workers
-        )
-        fresh = dict(zip(misses, rendered, strict=True))
-        if self.cache is not None:
-            records = {
-                self._record_key(item.part): to_record(item.header, digest_of[id(item.content)])
-                for item, _ in planned
-                if item.part.uuid is not None and item.part.source is not None
-            }
-            if fresh or records:
-                self.cache.put({**fresh, **records})
-        pixels = {**found, **fresh}
+        if work:
+            workers = min(self.threads, len(work))
+            each = self.threads // workers
+            rendered = in_threads(lambda entry: self._render(*entry, each), work.values(), workers)
+            fresh = dict(zip(work, rendered, strict=True))
+            if self.cache is not None:
+                self.cache.put(fresh)
+            pixels |= fresh
         return [(key, pixels[key]) for key in keys]
 
-    def _look_up(self, keys: Sequence[str]) -> Mapping[str, Pixels]:
+    def _look_up(self, keys: Sequence[str]) -> dict[str, Pixels]:
         distinct = list(dict.fromkeys(keys))
         if self.cache is None or not distinct:
             return {}
         return {k: hit for k, hit in zip(distinct, self.cache.get(distinct), strict=True) if hit is not None}
 
-    def _key(self, item: Item, plan: ItemPlan, digest: bytes | None = None) -> str:
-        frames = plan.frames and (plan.frames.indices, plan.frames.times)
-        return self._hash(
-            digest or item.digest(), item.header.page, plan, frames, self.family.fingerprint(plan)
-        )
+    def _key(self, item: Item, plan: ItemPlan) -> str:
+        frames = plan.frames and (plan.frames.indices, plan.frames.times)  # a plan's repr leaves these out
+        source = (item.digest(), item.header.decoder, item.header.page)
+        return self._hash(source, plan, frames, self.family.fingerprint(plan))
 
     def _record_key(self, part: MediaPart) -> str:
         return self._hash("uuid", part.modality, part.uuid)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from importlib import import_module
 
 from mmproc.errors import located
 from mmproc.items.header import Header
@@ -29,20 +30,23 @@ from mmproc.plan import Clip
 _DOWNLOADS_AT_ONCE = 16
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Item:
-    """A part whose header is known. One that has only a uuid has no reader."""
+    """A part whose header is known. One that has only a uuid has its record's digest, and no source."""
 
     part: MediaPart
     options: Options
     header: Header
-    content: Source | bytes
-    """The source, or the digest that a uuid's record gave."""
+    known_digest: bytes | None = None
+    source: Source | None = None
     reader: ImageReader | VideoReader | None = None
 
     def digest(self) -> bytes:
-        with located(self.part.where):
-            return self.content if isinstance(self.content, bytes) else self.content.digest()
+        if self.known_digest is None:
+            assert self.source is not None
+            with located(self.part.where):
+                self.known_digest = self.source.digest()
+        return self.known_digest
 
 
 @dataclass(frozen=True)
@@ -72,7 +76,9 @@ class Opener:
             if part.modality == "image":
                 page = options.get("page", 0)
                 image = open_image(source, self.decoding, self.limits, page)
-                return Item(part, options, Header(image.size, page), source, image)
+                return Item(
+                    part, options, Header(image.size, _version("PIL"), page), source=source, reader=image
+                )
             fps, times = options.get("source_fps"), options.get("timestamps")
             if fps is None and times is None and isinstance(part.source, Video):
                 times = part.source.timestamps
@@ -81,9 +87,13 @@ class Opener:
                 source, self.decoding, self.limits, options.get("fps") if fps_describes else fps, times
             )
             clip = Clip(video.times, video.fps, video.duration, video.constant_rate)
-            return Item(
-                part, options, Header(video.size, 0, clip, source.holds_frames, fps_describes), source, video
-            )
+            decoder = _version("PIL" if source.holds_frames else "av")
+            header = Header(video.size, decoder, 0, source.holds_frames, fps_describes, clip)
+            return Item(part, options, header, source=source, reader=video)
+
+
+def _version(library: str) -> str:
+    return f"{library} {import_module(library).__version__}"
 
 
 def _identity(part: MediaPart) -> Hashable:
