@@ -1,12 +1,14 @@
 """The C extension built from native/. Bad sizes, strides and types raise ValueError."""
 
 from collections.abc import Sequence
-from typing import NewType
+from typing import type_check_only
 
 import numpy as np
 from numpy.typing import NDArray
 
-Axis = NewType("Axis", object)
+@type_check_only
+class Axis:
+    """A capsule of weights."""
 
 def has_avx2() -> bool: ...
 def axis(in_size: int, out_size: int, filter: int, /) -> Axis: ...

@@ -60,7 +60,9 @@ Axis *axis_new(int in_size, int out_size, Filter filter) {
     int padded = ROUND_UP(out_size, GROUP);
     Axis *axis = malloc(sizeof *axis);
     if (!axis) return NULL;
-    *axis = (Axis){in_size, out_size, 0, stride, calloc(padded, sizeof(Taps)), calloc(padded, stride * sizeof(int16_t))};
+    *axis = (Axis){.in_size = in_size, .out_size = out_size, .stride = stride};
+    axis->taps = calloc(padded, sizeof *axis->taps);
+    axis->weights = calloc(padded, stride * sizeof *axis->weights);
     double *real = calloc(out_size, stride * sizeof *real);
     if (axis->taps && axis->weights && real) {
         quantize(axis, real, sample(axis, filter, real));

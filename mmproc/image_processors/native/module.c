@@ -27,7 +27,7 @@ static bool get_image(PyObject *object, const char *name, int ndim, int flags, P
     if (PyObject_GetBuffer(object, view, flags) < 0) return false;
     if (!has_format(view, "B")) return refuse(name, "must be uint8");
     if (view->ndim != ndim || view->shape[ndim - 1] != 3)
-        return refuse(name, ndim == 3 ? "must have shape (height, width, 3)" : "must have shape (frames, height, width, 3)");
+        return refuse(name, ndim == 3 ? "must have shape (H, W, 3)" : "must have shape (T, H, W, 3)");
     if (!view->strides) return refuse(name, "must state its strides");
     const Py_ssize_t *shape = view->shape + ndim - 3, *strides = view->strides + ndim - 3;
     if (!in_range("height", shape[0]) || !in_range("width", shape[1])) return false;
