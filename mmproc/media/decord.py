@@ -6,17 +6,19 @@ So times and geometry come from the same map as PyAV's, and a file on which the 
 
 from __future__ import annotations
 
+import time
 from collections.abc import Generator
-from contextlib import closing
 from typing import Any
 
 import numpy as np
+from av.video.frame import PictureType
 
 from mmproc.errors import DecodeError, MissingDependencyError
 from mmproc.limits import Limits
 from mmproc.media.arrays import Pixels, Size
 from mmproc.media.options import DecodeOptions
 from mmproc.media.pyav import PyAVReader
+from mmproc.media.seeking import decode_frames
 from mmproc.media.sources import Encoded
 
 _CODECS = ("h264", "hevc", "vp8", "vp9", "mpeg4", "mjpeg")
@@ -38,22 +40,38 @@ class DecordReader(PyAVReader):
             raise _refusal(f"it does not read {track.codec} in {track.demuxer} reliably")
         if len(track.positions) != track.packet_count:
             raise _refusal("it would show frames that were trimmed away")
-        if track.counted or (track.codec == "mpeg4" and (np.diff(track.positions) < 0).any()):
-            raise _refusal("it would take its B-frames out of order")
+        if track.counted:
+            raise _refusal("the file does not give the order of its frames")
 
     def _decode(self, indices: list[int], size: Size | None, threads: int) -> Generator[Pixels]:
+        # Checking both ends catches a wrong colour, turn or stream, and a change of size.
+        ends = sorted({indices[0], indices[-1]})
+        references = dict(zip(ends, super()._decode(ends, None, threads), strict=True))
+        started, can_seek, following = time.monotonic(), self._keyframes_stand_alone(), 0
         try:
             video = self._open(threads)
-            # Checking both ends catches a wrong colour, turn, stream or seek, and a change of size.
-            ends = sorted({indices[0], indices[-1]})
-            with closing(super()._decode(ends, None, threads)) as references:
-                for index, reference in zip(ends, references, strict=True):
-                    if not _is_close(_frame(video, index), reference):
-                        raise _refusal("its pixels differ from what a player shows")
             for index in indices:
-                yield _frame(video, index)
-        except (self._decord.DECORDError, RuntimeError) as error:
+                if can_seek and index > following:
+                    video.seek_accurate(index)
+                    following = index
+                for _ in range(following, index + 1):
+                    self._limits.check_decode_time(started)
+                    frame = video.next()  # a tensor, if the program has set decord's bridge
+                following = index + 1
+                pixels = np.asarray(frame.asnumpy() if hasattr(frame, "asnumpy") else frame)
+                if index in references and not _is_close(pixels, references[index]):
+                    raise _refusal("its pixels differ from what a player shows")
+                yield pixels
+        except (self._decord.DECORDError, RuntimeError, StopIteration) as error:
             raise _refusal("it failed to decode the file") from error
+
+    def _keyframes_stand_alone(self) -> bool:
+        """decord's seeks land on wrong frames where some refer back across a keyframe."""
+        track, starts = self._track, [keyframe.position for keyframe in self._track.keyframes]
+        if (track.positions[starts] != starts).any():
+            return False
+        second = list(decode_frames(self._source, track, starts[1:2], self._limits, threads=1))
+        return all(frame.pict_type == PictureType.I for frame in second)
 
     def _open(self, threads: int) -> Any:
         width, height = self.size
@@ -65,11 +83,6 @@ class DecordReader(PyAVReader):
         if len(video) != len(self.times):
             raise _refusal(f"it finds {len(video)} frames of {len(self.times)}")
         return video
-
-
-def _frame(video: Any, index: int) -> Pixels:
-    frame = video[index]  # a tensor, if the program has set decord's bridge
-    return np.asarray(frame.asnumpy() if hasattr(frame, "asnumpy") else frame)
 
 
 def _is_close(pixels: Pixels, reference: Pixels) -> bool:

@@ -67,6 +67,8 @@ def open_file(file: BinaryIO, limits: Limits | None = None, page: int = 0) -> An
     file.seek(0)
     try:
         image = opener(file)
+        if kind == "WebP" and image.is_animated:  # what no frame covers is clear, though none has alpha
+            image._mode = image.rawmode = "RGBA"
         if limits:
             limits.check_pixels(*image.size)
         if page:
@@ -82,8 +84,8 @@ def check_page(page: int, count: int) -> None:
         raise OptionError(f"there is no page {page}: the file has {count}, counted from 0")
 
 
-def decode_bytes(data: bytes, options: DecodeOptions, page: int = 0) -> Pixels:
-    """The pixels as stored, except that a TIFF comes upright."""
+def decode_bytes(data: bytes, options: DecodeOptions, page: int = 0, profile: bytes | None = None) -> Pixels:
+    """The pixels as stored, except that a TIFF comes upright. `profile` stands in for the file's own."""
     file = io.BytesIO(data)
     image = open_file(file, page=page)
     read = getattr(image, "load_read", file.read) if image.format == "PNG" else file.read
@@ -98,6 +100,8 @@ def decode_bytes(data: bytes, options: DecodeOptions, page: int = 0) -> Pixels:
     if image.format == "TIFF":  # would check Pillow's own pixel limit when it allocates
         image.im = Image.new(image.mode, _stored_tiff_size(image), None).im
     image.load()
+    if profile:
+        image.info["icc_profile"] = profile
     return flatten(image, options)
 
 
@@ -120,7 +124,10 @@ def open_tiff(source: Encoded, file: BinaryIO, limits: Limits, page: int) -> Pic
     with suppress(SyntaxError):  # Pillow's word for samples that it does not know
         image = open_file(file, limits, page)
         tags = image.tag_v2
-        bits, planar = tags.get(BITS_PER_SAMPLE, (1,))[0], tags.get(_PLANAR) == 2 and len(image.getbands()) > 1
+        bits, planar = (
+            tags.get(BITS_PER_SAMPLE, (1,))[0],
+            tags.get(_PLANAR) == 2 and len(image.getbands()) > 1,
+        )
         misread = (bits > 8 and planar) or (bits == 32 and (image.mode == "I" or tags.prefix == b"MM"))
         if not misread:
             return PillowPicture(source, image, page)
@@ -147,7 +154,9 @@ class PillowSource(Source, Picture):
             self.size, self.orientation = _geometry(image)
             if not getattr(image, "tile", None) or image.format not in ("TIFF", "PNG"):
                 with suppress(Exception):  # the caller may have edited the parsed EXIF
-                    self.orientation = known_orientation(image.getexif().get(ORIENTATION_TAG, self.orientation))
+                    self.orientation = known_orientation(
+                        image.getexif().get(ORIENTATION_TAG, self.orientation)
+                    )
 
     @cached_property
     def _loaded(self) -> Image.Image:

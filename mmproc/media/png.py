@@ -20,9 +20,14 @@ from mmproc.media.options import DecodeOptions
 from mmproc.media.orientation import find_orientation
 from mmproc.media.sources import Encoded
 
-_CHANNELS = {0: 1, 2: 3, 4: 2, 6: 4}  # by colour type, for all but palettes
-_MAX_TEXT = 1 << 20
+_GREY, _PALETTE = 0, 3
+_CHANNELS = {_GREY: 1, 2: 3, _PALETTE: 1, 4: 2, 6: 4}  # by colour type
+# The first column and row of each interlacing pass, and its steps across and down.
+_PASSES = ((0, 0, 8, 8), (4, 0, 8, 8), (0, 4, 4, 8), (2, 0, 4, 4), (0, 2, 2, 4), (1, 0, 2, 2), (0, 1, 1, 2))
+_HEADER_END = 33
+_MAX_METADATA = 1 << 22
 _MAX_CHUNKS = 500_000
+_CUT_SHORT = "the PNG is truncated or damaged: its data ends early"
 
 
 class PngPicture(Picture):
@@ -32,42 +37,71 @@ class PngPicture(Picture):
         header = file.read(17)
         if not header.startswith(b"IHDR") or file.read(4) != zlib.crc32(header).to_bytes(4):
             raise DecodeError("the PNG is truncated or damaged: its header is not whole")
-        width, height, depth, colour_type, interlaced = struct.unpack(">4xIIBB2xB", header)
+        width, height, self._depth, self._colour_type, self._interlaced = struct.unpack(">4xIIBB2xB", header)
         limits.check_pixels(width, height)
         self.size, self.orientation = (width, height), png_orientation(file)
-        self._channels = _CHANNELS.get(colour_type) if depth == 8 and not interlaced else None
+        self._channels = _CHANNELS[self._colour_type]
 
     def decode(self, options: DecodeOptions, at_least: Size | None) -> Pixels:
         data = self._source.read()
-        file, view = io.BytesIO(data), memoryview(data)
-        kinds, stream = set(), []
-        for kind, length in _chunks(file):
-            kinds.add(kind)
-            if kind in (b"IDAT", b"PLTE") and not _is_intact(view[file.tell() - 4 :], length):
-                raise DecodeError("the PNG is damaged: a checksum is wrong")
-            if kind == b"IDAT":
-                stream.append(view[file.tell() : file.tell() + length])
-        special = b"tRNS" in kinds or (b"iCCP" in kinds and options.apply_color_profile)
-        if self._channels and not special:
-            pixels = _decode_rows(b"".join(stream), self.size, self._channels)
-            if pixels is not None:
-                return pixels if self._channels == 3 else to_rgb(pixels, options.background)
+        chunks = _picture_chunks(data)
+        profile = _profile(chunks[b"iCCP"]) if options.apply_color_profile else None
+        rows = self._inflate(chunks[b"IDAT"])
+        plain = self._depth == 8 and self._colour_type != _PALETTE and not self._interlaced
+        if plain and not chunks[b"tRNS"] and not profile:
+            width, height = self.size
+            _pixels.unfilter(rows, height, width, self._channels)
+            pixels = np.ndarray((height, width, self._channels), np.uint8, rows)
+            return pixels if self._channels == 3 else to_rgb(pixels, options.background)
+        del rows  # it has shown that no row is missing, which Pillow does not check
+
         from mmproc.media.pillow import decode_bytes
 
-        return decode_bytes(data, options)
+        if chunks[b"tRNS"] and self._colour_type == _GREY and self._depth in (2, 4):
+            # Pillow widens the samples to 8 bits, but not the one that stands for clear.
+            chunks[b"tRNS"] = (int.from_bytes(chunks[b"tRNS"]) * 255 // (2**self._depth - 1)).to_bytes(2)
+        # Pillow refuses a picture over one bad note in it, so it gets none.
+        kept = [_chunk(kind, chunks[kind]) for kind in (b"PLTE", b"tRNS", b"IDAT") if chunks[kind]]
+        return decode_bytes(
+            b"".join([data[:_HEADER_END], *kept, _chunk(b"IEND", b"")]), options, profile=profile
+        )
+
+    def _inflate(self, stream: bytes) -> bytearray:
+        import deflate
+
+        (width, height), bits, length = self.size, self._depth * self._channels, 0
+        for left, top, across, down in _PASSES if self._interlaced else [(0, 0, 1, 1)]:
+            if columns := len(range(left, width, across)):
+                length += len(range(top, height, down)) * (1 + (columns * bits + 7) // 8)
+        try:
+            rows: bytearray = deflate.zlib_decompress(stream, length)
+        except deflate.DeflateError:  # some writers leave bytes behind the last row
+            rows = bytearray(zlib.decompressobj().decompress(stream, length))
+        if len(rows) < length:
+            raise DecodeError(_CUT_SHORT)
+        return rows
 
 
-def _decode_rows(stream: bytes, size: Size, channels: int) -> Pixels | None:
-    """(H, W, channels) pixels, or None for a stream that needs Pillow's more forgiving reader."""
-    import deflate
+def _picture_chunks(data: bytes) -> dict[bytes, bytes]:
+    """The bodies of the chunks that shape the pixels, joined by type."""
+    file, view = io.BytesIO(data), memoryview(data)
+    found: dict[bytes, list[memoryview]] = {b"IDAT": [], b"PLTE": [], b"tRNS": [], b"iCCP": []}
+    for kind, length in _chunks(file):
+        if kind in found and _is_intact(view[file.tell() - 4 :], length):
+            found[kind].append(view[file.tell() : file.tell() + length])
+        elif kind in found and kind != b"iCCP":
+            raise DecodeError("the PNG is damaged: a checksum is wrong")
+    return {kind: b"".join(bodies) for kind, bodies in found.items()}
 
-    width, height = size
-    try:
-        rows = deflate.zlib_decompress(stream, height * (1 + width * channels))
-    except deflate.DeflateError:
-        return None
-    _pixels.unfilter(rows, height, width, channels)
-    return np.ndarray((height, width, channels), np.uint8, rows)
+
+def _profile(body: bytes) -> bytes | None:
+    with suppress(zlib.error):
+        return _unpack_text(b"zTXt", body.partition(b"\0")[2])
+    return None
+
+
+def _chunk(kind: bytes, body: bytes) -> bytes:
+    return b"".join([len(body).to_bytes(4), kind, body, zlib.crc32(body, zlib.crc32(kind)).to_bytes(4)])
 
 
 def _is_intact(chunk: memoryview, length: int) -> bool:
@@ -87,7 +121,7 @@ def _chunks(file: BinaryIO, *, skip_pixels: bool = False) -> Iterator[tuple[byte
             return
         position += length + 12
         if position > size or not kind.isalpha():
-            raise DecodeError("the PNG is truncated or damaged: its data ends early")
+            raise DecodeError(_CUT_SHORT)
         yield kind, length
         if skip_pixels and kind == b"IDAT":
             position, skip_pixels = _end_of_pixels(file, position, size, length), False
@@ -108,9 +142,9 @@ def png_orientation(file: BinaryIO) -> int:
     exif = xmp = None
     for kind, length in _chunks(file, skip_pixels=True):
         if kind == b"eXIf":
-            exif = file.read(min(length, _MAX_TEXT))
+            exif = file.read(min(length, _MAX_METADATA))
         elif kind in (b"tEXt", b"zTXt", b"iTXt"):
-            key, _, text = file.read(min(length, _MAX_TEXT)).partition(b"\0")
+            key, _, text = file.read(min(length, _MAX_METADATA)).partition(b"\0")
             with suppress(zlib.error, ValueError, IndexError):
                 if key == b"XML:com.adobe.xmp":
                     xmp = _unpack_text(kind, text)
@@ -123,4 +157,4 @@ def _unpack_text(kind: bytes, text: bytes) -> bytes:
     if kind == b"tEXt":
         return text
     packed, text = (True, text[1:]) if kind == b"zTXt" else (text[0] == 1, text[2:].split(b"\0", 2)[2])
-    return zlib.decompressobj().decompress(text, _MAX_TEXT) if packed else text
+    return zlib.decompressobj().decompress(text, _MAX_METADATA) if packed else text

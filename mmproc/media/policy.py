@@ -50,12 +50,15 @@ class MediaPolicy:
         if not self.allow_files:
             raise PolicyError("local files are turned off (MediaPolicy.allow_files)")
         paths = [os.path.join(self.base_dir or "", spelling) for spelling in spellings]
-        if (folders := self.allowed_dirs) is not None:
-            real = (Path(os.path.realpath(path)) for path in paths)
-            paths = [str(path) for path in real if any(map(path.is_relative_to, folders))]
-            if not paths:
-                raise PolicyError("the file is outside the allowed folders (MediaPolicy.allowed_dirs)")
-        return next(filter(os.path.exists, paths), paths[0])
+        if self.allowed_dirs is not None:
+            paths = [os.path.realpath(path) for path in paths]
+        path = next((path for path in paths if self._allows(path) and os.path.exists(path)), paths[0])
+        if not self._allows(path):
+            raise PolicyError("the file is outside the allowed folders (MediaPolicy.allowed_dirs)")
+        return path
+
+    def _allows(self, real_path: str) -> bool:
+        return self.allowed_dirs is None or any(map(Path(real_path).is_relative_to, self.allowed_dirs))
 
     def check_host(self, host: str, port: int) -> None:
         if not self.allow_urls:

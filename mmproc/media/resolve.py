@@ -85,8 +85,8 @@ def printable(text: str) -> str:
         if not _HOST_AND_PORT.match(rest):  # a password may hold an unescaped / ? or #
             rest = rest.rpartition("@")[2]
         text = f"{scheme[1]}://{re.split('[?#;]', rest)[0]}"
-    elif "@" in text:
-        text = re.sub(r"[^/:@\s]*:[^/@\s]+@", "", text)  # a URL with a mistyped scheme
+    elif "@" in text or "=" in text:  # it may be a URL with its scheme mistyped
+        text = re.sub(r"[^/:@\s]*:[^/@\s]+@|\?[\w-]+=.*", "", text)
     # Capitals tell base64 from a long path or a hexadecimal name.
     text = _BASE64_RUN.sub(
         lambda run: "..." if sum(map(str.isupper, run[0])) > len(run[0]) / 4 else run[0], text
@@ -142,7 +142,7 @@ def _open_file(spellings: list[str], policy: MediaPolicy, check_size: SizeCheck)
         if not spellings[0] or "\0" in spellings[0]:
             raise SourceError("not a path or URL")
         try:
-            spellings = [*spellings, os.path.expanduser(spellings[0])]
+            spellings = [os.path.expanduser(spellings[0]), *spellings]
             source = FileSource(policy.locate(list(dict.fromkeys(spellings))), name)
         except UnicodeError:
             raise SourceError("not a path or URL") from None

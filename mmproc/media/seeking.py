@@ -13,6 +13,7 @@ from itertools import chain, islice
 import av
 import numpy as np
 from av.video.codeccontext import VideoCodecContext
+from av.video.frame import PictureType
 
 from mmproc.errors import DecodeError
 from mmproc.limits import Limits
@@ -149,6 +150,8 @@ class _Decoder:
         self.move_to(run.start)
         skipping = not careful and not self.track.counted and _can_skip(self.codec)
         frames = self.feed(run, set(run.indices) if skipping else None)
+        if run.start and self.track.codec == "h264":
+            frames = self.check_start(run, frames)
         wanted = deque(run.indices)
         last: tuple[int, av.VideoFrame] | None = None
         try:
@@ -191,6 +194,14 @@ class _Decoder:
                     raise
         yield from self.codec.decode(None)
         self.codec.flush_buffers()
+
+    def check_start(self, run: _Run, frames: Iterator[av.VideoFrame]) -> Iterator[av.VideoFrame]:
+        """Live encoders mark as keyframes the points from which a picture is only gradually renewed."""
+        for frame in islice(frames, 1):
+            if frame.pict_type != PictureType.I and self.index_at[run.start] >= 0:
+                raise self.damaged(run.indices[0], sure=False)
+            yield frame
+        yield from frames
 
     def look_up(self, frames: Iterator[av.VideoFrame]) -> Iterator[tuple[int, av.VideoFrame]]:
         for frame in frames:

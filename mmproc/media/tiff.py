@@ -31,7 +31,9 @@ class DeepTiffPicture(Picture):
             self.size = int(found.imagewidth), int(found.imagelength)
             self.orientation = known_orientation(found.tags.valueof(ORIENTATION_TAG))
             limits.check_pixels(*self.size)
-            limits.check("max_decoded_bytes", max(found.nbytes, np.prod(found.chunks)), "too many decoded bytes")
+            limits.check(
+                "max_decoded_bytes", max(found.nbytes, np.prod(found.chunks)), "too many decoded bytes"
+            )
             if found.photometric not in (_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB) or found.imagedepth != 1:
                 raise DecodeError("a TIFF with these samples must be a flat grey or RGB picture")
             pieces = zip(found.dataoffsets, found.databytecounts, strict=True)
@@ -54,7 +56,9 @@ class DeepTiffPicture(Picture):
             except (ImportError, ValueError) as error:
                 if "imagecodecs" not in str(error):
                     raise
-                raise MissingDependencyError("this TIFF's compression needs: pip install imagecodecs") from error
+                raise MissingDependencyError(
+                    "this TIFF's compression needs: pip install imagecodecs"
+                ) from error
             colours, extra = 3 if page.photometric == _RGB else 1, next(iter(page.extrasamples), 0)
             samples = np.moveaxis(samples[:, 0], 0, -1).reshape(*self.size[::-1], -1)
             pixels = to_8_bits(samples[..., :colours])

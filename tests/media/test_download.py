@@ -1,0 +1,223 @@
+"""Downloads, against loopback servers that each test starts."""
+
+import base64
+import gzip
+import logging
+import socket
+import tempfile
+import threading
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from mmproc import Limits, MediaPolicy, MMProcError, load_image, load_video
+from mmproc.errors import LimitError, PolicyError, SourceError
+from mmproc.media import download
+from tests.media.chat import ask
+from tests.media.clips import PLAIN, numbered, read_numbers
+from tests.media.pictures import encode
+from tests.support.media import photo
+
+PIXELS = photo(56, 56)
+PNG = encode(Image.fromarray(PIXELS), "PNG")
+
+
+@pytest.fixture(autouse=True)
+def short_pauses(monkeypatch):
+    monkeypatch.setattr(download, "_RETRY_PAUSES", (0.001,) * len(download._RETRY_PAUSES))
+
+
+def redirect(location):
+    return lambda request: request.reply(302, Location=location)
+
+
+def in_turn(*routes):
+    remaining = iter(routes)
+    return lambda request: next(remaining)(request)
+
+
+def status(code, body=b"", **headers):
+    return lambda request: request.reply(code, body, **headers)
+
+
+def cut_off(request):
+    request.reply(200, PNG[:100], Content_Length=len(PNG))
+    request.close_connection = True
+
+
+def endless(request):
+    request.reply(200, Content_Length=None)
+    while not request.server.stopped.is_set():
+        request.wfile.write(bytes(1 << 16))
+
+
+def drip(opening):
+    def route(request):
+        request.wfile.write(opening)
+        while not request.server.stopped.wait(0.02):
+            request.wfile.write(b"x")
+
+    return route
+
+
+def test_connections_are_pooled_and_keep_no_cookies(server):
+    server.routes = {"/a%20b.png": status(200, PNG, Set_Cookie="user=1"), "/v": PLAIN.data}
+    assert np.array_equal(load_image(f"{server.url}/a b.png"), PIXELS)
+    assert read_numbers(load_video(f"{server.url}/v?size=big#t").frames) == PLAIN.numbers
+    first, second = server.requests
+    assert first.client_address == second.client_address
+    assert "Cookie" not in second.headers
+
+
+@pytest.mark.parametrize("fault", [status(429), status(500), status(503, Retry_After=0), cut_off])
+def test_a_passing_fault_is_retried(fault, server):
+    server.routes["/a"] = in_turn(fault, fault, status(200, PNG))
+    assert np.array_equal(load_image(f"{server.url}/a"), PIXELS)
+
+
+@pytest.mark.parametrize(
+    ("route", "message", "tries"),
+    [
+        (status(404), "HTTP 404 Not Found", 1),
+        (status(403), "HTTP 403", 1),
+        (status(206, PNG), "HTTP 206", 1),
+        (status(503), "HTTP 503", 4),
+        (status(429, Retry_After=3600), "HTTP 429", 1),
+        (cut_off, "connection broke", 4),
+        (redirect("/a"), "more than 10 redirects", 11),
+        (redirect("file:///a.png"), "not an http", 1),
+        (status(200, gzip.compress(gzip.compress(PNG)), Content_Encoding="gzip, gzip"), "Encoding", 1),
+    ],
+)
+def test_a_lasting_fault_is_named(route, message, tries, server):
+    server.routes["/a"] = route
+    with pytest.raises(SourceError, match=f"{server.url}/a: .*{message}"):
+        load_image(f"{server.url}/a")
+    assert len(server.paths) == tries
+
+
+def test_a_gzipped_answer(server):
+    server.routes["/a"] = status(200, gzip.compress(PNG), Content_Encoding="gzip")
+    assert np.array_equal(load_image(f"{server.url}/a"), PIXELS)
+
+
+def test_a_refused_connection():
+    with socket.socket() as bound:
+        bound.bind(("127.0.0.1", 0))
+        with pytest.raises(SourceError, match="refused"):
+            load_image(f"http://127.0.0.1:{bound.getsockname()[1]}/a")
+
+
+@pytest.mark.timeout(10)
+@pytest.mark.parametrize(
+    "route",
+    [
+        lambda request: request.server.stopped.wait(),
+        drip(b"HTTP/1.1 200 OK\r\nSlow: "),
+        drip(b"HTTP/1.1 200 OK\r\nContent-Length: 99999\r\n\r\n"),
+    ],
+    ids=["silent", "slow headers", "slow body"],
+)
+def test_the_deadline_is_total(route, server):
+    server.routes["/a"] = route
+    with pytest.raises(SourceError, match="timed out"):
+        load_image(f"{server.url}/a", limits=Limits(max_download_seconds=0.2))
+
+
+def test_size_limits_stop_a_download(server):
+    server.routes = {"/claims": status(200, Content_Length=2 << 30), "/endless": endless, "/a": PNG}
+    with pytest.raises(LimitError, match="max_image_bytes"):
+        load_image(f"{server.url}/claims")
+    for name in ("max_item_bytes", "max_download_bytes"):
+        with pytest.raises(LimitError, match=name):
+            load_video(f"{server.url}/endless", limits=Limits(**{name: 1 << 20}))
+    with pytest.raises(LimitError, match="list of frames"):
+        load_video([f"{server.url}/a?{n}" for n in range(3)], limits=Limits(max_download_bytes=2 * len(PNG)))
+
+
+def test_a_large_download_goes_to_disk_and_is_removed(server, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr(tempfile, "mkstemp", lambda real=tempfile.mkstemp, **k: made.append(1) or real(**k))
+    made, server.routes = [], {"/v": PLAIN.data + b"\0\0\0\0free" + bytes(17 << 20), "/endless": endless}
+    assert read_numbers(load_video(f"{server.url}/v").frames) == PLAIN.numbers
+    with pytest.raises(LimitError):
+        load_video(f"{server.url}/endless", limits=Limits(max_download_bytes=20 << 20))
+    assert len(made) == 2
+    assert not list(tmp_path.iterdir())
+
+
+def test_hosts_are_checked_at_every_hop(server, other_server):
+    server.routes = {"/a": PNG, "/in": redirect("a"), "/out": redirect(f"{other_server.url}/a")}
+    other_server.routes["/a"] = PNG
+    policy = MediaPolicy(allowed_hosts=[server.host])
+    assert np.array_equal(load_image(f"{server.url}/in", media_policy=policy), PIXELS)
+    for url in (f"{server.url}/out", f"{other_server.url}/a", f"http://{server.host}@{other_server.host}/a"):
+        with pytest.raises(PolicyError, match="allowed_hosts"):
+            load_image(url, media_policy=policy)
+    with pytest.raises(PolicyError, match="allow_urls"):
+        load_video([f"{other_server.url}/a"], media_policy=MediaPolicy(allow_urls=False))
+    assert not other_server.requests
+
+
+def test_a_password_goes_only_to_its_own_server(server, other_server):
+    server.routes["/a"], other_server.routes["/a"] = redirect(f"{other_server.url}/a"), PNG
+    assert np.array_equal(load_image(f"http://ann:secret@{server.host}/a"), PIXELS)
+    assert server.requests[0].headers["Authorization"] == f"Basic {base64.b64encode(b'ann:secret').decode()}"
+    assert "Authorization" not in other_server.requests[0].headers
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "http://ann:s3cr3t@{}/gone",
+        "http://s3cr3t@{}/gone?signature=s3cr3t#s3cr3t",
+        "http://ann:s3cr3t@{}/text",
+        "http://ann:s3cr3t@{}/moved",
+        "http://ann:s3cr3t@{}/malformed",
+        "http://ann:s3cr3t/s3cr3t@{}/gone",
+        "http://ann:s3@cr3t@{}/gone",
+        "ftp://ann:s3cr3t@{}/gone",
+        "http:/ann:s3cr3t@{}/gone",
+        "http:/{}/gone?signature=s3cr3t",
+    ],
+)
+def test_no_credentials_in_errors_or_logs(url, server, processor, caplog):
+    server.routes = {
+        "/text": b"no picture",
+        "/moved": redirect("/gone?signature=s3cr3t"),
+        "/malformed": redirect(f"http://{server.host}:s3cr3t/"),
+    }
+    caplog.set_level(logging.DEBUG)
+    for call in (load_image, lambda value: processor()(ask(value))):
+        with pytest.raises(MMProcError, match=server.host) as caught:
+            call(url.format(server.host))
+        error = caught.value
+        while error:
+            assert "cr3t" not in f"{error} {error!r}"
+            error = error.__cause__ or error.__context__
+    assert "cr3t" not in caplog.text
+
+
+def test_the_programs_own_requests_are_still_logged(server, caplog):
+    import httpx
+
+    caplog.set_level(logging.INFO)
+    httpx.get(f"{server.url}/mine")
+    assert "/mine" in caplog.text
+
+
+def test_items_are_fetched_together_and_once(server, processor):
+    together = threading.Barrier(8, timeout=20)  # no answer leaves until eight requests are waiting
+
+    def route(number):
+        data = encode(Image.fromarray(numbered(number, 112, 56)), "PNG")
+        return lambda request: (together.wait(), request.reply(200, data))
+
+    server.routes = {f"/{number}": route(number) for number in range(32)}
+    numbers = list(range(32)) * 2
+    urls = [f"{server.url}/{number}" for number in numbers]
+    assert read_numbers([item.pixels[0] for item in processor()(ask(*urls)).items]) == numbers
+    assert sorted(server.paths) == sorted(server.routes)
+    assert read_numbers(load_video(urls, fps=1).frames) == numbers
+    assert len(server.paths) == 64
