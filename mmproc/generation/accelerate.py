@@ -43,7 +43,7 @@ def require_close(actual: Tensor, expected: Tensor) -> None:
         raise ArithmeticError(f"it differs from the portable path by {error:.2g}")
 
 
-def _random(adapter: ModelAdapter, *shape: int) -> Tensor:
+def random_tensor(adapter: ModelAdapter, *shape: int) -> Tensor:
     generator = torch.Generator().manual_seed(sum(shape))  # leaves the caller's seed alone
     return torch.randn(shape, generator=generator).to(adapter.device, adapter.dtype)
 
@@ -81,14 +81,14 @@ def check_attention(adapter: ModelAdapter, attention: Attention) -> None:
     lengths, size, device = [300, 70, 513, 1], attention.page_size, adapter.device
     per_sequence = -(-max(lengths) // size)
     count = per_sequence * len(lengths)
-    kv = _random(adapter, 1, 2, count, size, adapter.num_kv_heads, adapter.head_dim)
+    kv = random_tensor(adapter, 1, 2, count, size, adapter.num_kv_heads, adapter.head_dim)
     pages = (
         torch.arange(count, dtype=torch.int32, device=device).flip(0).view(per_sequence, -1).T.contiguous()
     )
     for queries in ([45, 70, 1, 1], [1, 1, 1, 1]):
         starts, ends = (pages.new_tensor(values) for values in ([0, *accumulate(queries)], lengths))
         step = Step(kv, attention.kernel, torch.empty(0), starts, ends, pages, max(queries))
-        query = _random(adapter, sum(queries), adapter.num_heads, adapter.head_dim)
+        query = random_tensor(adapter, sum(queries), adapter.num_heads, adapter.head_dim)
         expected = portable_kernel(query.float(), kv[0, 0].float(), kv[0, 1].float(), step, 0.1)
         require_close(attention.kernel(query, kv[0, 0], kv[0, 1], step, 0.1), expected)
 
@@ -122,7 +122,7 @@ def pack_vision_attention(adapter: ModelAdapter) -> bool:
         heads = getattr(config, "num_heads", None) or config.num_attention_heads
         size = getattr(config, "embed_dim", config.hidden_size) // heads
         bounds = [0, 64, 80, 300]
-        parts = _random(adapter, 3, 1, bounds[-1], heads, size).transpose(2, 3)
+        parts = random_tensor(adapter, 3, 1, bounds[-1], heads, size).transpose(2, 3)
         alone = [scaled_dot_product_attention(*parts[..., a:b, :].float()) for a, b in pairwise(bounds)]
         packed = torch.tensor(bounds, dtype=torch.int32, device=adapter.device)
         output, _ = _packed_attention(

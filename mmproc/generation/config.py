@@ -25,7 +25,7 @@ _OPENAI_NAMES = {
 # Old releases of transformers wrote these into every model config; no maker chose them.
 _BOILERPLATE = {"max_length": 20, "top_k": 50}
 # Options of transformers that would change the answer, and their neutral values.
-_UNSUPPORTED = {
+_UNSUPPORTED: Mapping[str, object] = {
     "typical_p": 1,
     "top_h": None,
     "epsilon_cutoff": 0,

@@ -100,9 +100,11 @@ def json_schema(response_format: Options | None) -> Options | None:
     match response_format:
         case None:
             return None
-        case {"type": "text" | "json_object" as kind, **rest} if not rest:
+        case {"type": "text" | "json_object" as kind} if len(response_format) == 1:
             return {"type": "object"} if kind == "json_object" else None
-        case {"type": "json_schema", "json_schema": {"schema": dict() as schema}, **rest} if not rest:
+        case {"type": "json_schema", "json_schema": {"schema": dict() as schema}} if (
+            len(response_format) == 2
+        ):
             return schema
     raise OptionError(
         'response_format must be {"type": "text"}, {"type": "json_object"} or '

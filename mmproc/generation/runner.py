@@ -14,6 +14,7 @@ from mmproc.generation import accelerate
 from mmproc.generation.attention import Step, paged_attention, use_attention
 from mmproc.generation.devices import free_memory, is_out_of_memory
 from mmproc.generation.graphs import DecodeGraphs
+from mmproc.generation.layers import SWAPS, swap_layers
 from mmproc.generation.options import EngineOptions
 from mmproc.generation.prompt import EXTRAS, POSITIONS, TOKEN
 from mmproc.generation.sampling import choose
@@ -43,6 +44,7 @@ class Runner:
                 self.attention = accelerate.choose_attention(adapter)
                 if accelerate.pack_vision_attention(adapter):
                     self.accelerations.append("packed_vision")
+                self.accelerations += [kind for kind in SWAPS if swap_layers(adapter, kind)]
             free = free_memory(adapter.device)
             vision_bytes = options.vision_cache_bytes
             self.vision = VisionCache(
@@ -119,9 +121,9 @@ class Runner:
         if self.graphs and is_decode:
             return self.graphs.run(tokens, lengths, pages)
         packed = upload(tokens, device)
-        bounds = (upload(values, device, "int32") for values in (starts, lengths, pages))
+        bounds, sizes, owned = (upload(values, device, "int32") for values in (starts, lengths, pages))
         arguments["step"] = Step(
-            self.kv, self.attention.kernel, packed[4], *bounds, max_queries=int(counts.max())
+            self.kv, self.attention.kernel, packed[4], bounds, sizes, owned, int(counts.max())
         )
         return adapter.decode(packed[0], packed[1:4], media, arguments)
 

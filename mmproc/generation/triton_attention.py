@@ -94,5 +94,6 @@ def triton_kernel(query, keys, values, step, scale):
         num_stages=2,
     )  # fmt: skip
     if decoding:
-        _merge[(tokens * heads,)](parts, weights, output, splits, size, width, _MAX_SPLITS)
+        most, warps = (4, 1) if splits <= 4 else (_MAX_SPLITS, 4)
+        _merge[(tokens * heads,)](parts, weights, output, splits, size, width, most, num_warps=warps)
     return output

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from mmproc import GenerationConfig
-from mmproc.generation import accelerate
+from mmproc.generation import accelerate, layers
 from mmproc.generation.attention import portable_kernel
 from mmproc.generation.graphs import DecodeGraphs
 from tests.generation.support import (
@@ -66,6 +66,25 @@ def test_a_kernel_that_is_wrong_or_broken_is_passed_over_with_a_warning(monkeypa
         assert ["differs" in str(each.message) for each in caught] == [True, False]
 
 
+@pytest.mark.parametrize("name", [QWEN, "qwen3_vl_moe", "ernie4_5_vl"])
+def test_swapped_layers_give_the_same_tokens(name, monkeypatch):
+    monkeypatch.setattr(layers, "_ALIGNMENT", 7)
+    engine, configs = new_engine(name), mixed_configs(6)
+    assert layers.swap_layers(engine._adapter, "fused_norms")
+    assert layers.swap_layers(engine._adapter, "aligned_mlps") or name != QWEN
+    expected = shared_engine(name).generate(prompts(name), configs)
+    assert all_tokens(engine.generate(prompts(name), configs)) == all_tokens(expected)
+
+
+def test_a_norm_that_computes_something_else_is_kept(monkeypatch):
+    adapter = new_engine()._adapter
+    norm = adapter.decoder.norm
+    monkeypatch.setattr(norm, "forward", lambda values: values)
+    with pytest.warns(RuntimeWarning, match="fused_norms"):
+        assert not layers.swap_layers(adapter, "fused_norms")
+    assert adapter.decoder.norm is norm
+
+
 def test_the_triton_kernel_in_tritons_interpreter():
     pytest.importorskip("triton")
     code = """
@@ -103,8 +122,8 @@ def test_float32_on_the_gpu_gives_the_cpus_and_transformers_tokens(checkpoint, n
     configs = mixed_configs(len(inputs))
     expected = shared_engine(name).generate(inputs, configs)
     assert all_tokens(engine.generate(inputs, configs)) == all_tokens(expected)
-    stock = reference_tokens(checkpoint(name), inputs[-1], device="cuda", max_new_tokens=8)
-    assert answer(engine, inputs[-1], max_new_tokens=8).token_ids == stock
+    stock = reference_tokens(checkpoint(name), inputs[3], device="cuda", max_new_tokens=8)
+    assert answer(engine, inputs[3], max_new_tokens=8).token_ids == stock
     assert_idle(engine)
 
 
@@ -126,7 +145,7 @@ def test_bfloat16_is_as_near_to_float32_with_the_fast_paths_as_without(name):
 
     fast = new_engine(name, None, kv_cache_tokens=4096, max_num_seqs=4)
     assert (fast.info.device, fast.info.dtype) == ("cuda:0", "bfloat16")
-    assert {"triton_attention", "cuda_graphs"} <= set(fast.info.accelerations)
+    assert {"triton_attention", "cuda_graphs", "fused_norms"} <= set(fast.info.accelerations)
     assert ("packed_vision" in fast.info.accelerations) == fast._adapter.packed_vision
     assert error(fast) < 2 * error(new_engine(name, "cuda", kv_cache_tokens=4096, accelerate=False))
 
