@@ -29,5 +29,6 @@ setup(
         extension("mmproc.image_processors._kernel", sorted(glob(f"{KERNEL}/*.c")), [f"{KERNEL}/kernel.h"]),
         extension("mmproc.media._pixels", ["mmproc/media/_pixels.c"], []),
     ],
+    include_package_data=False,  # keeps the C sources out of the wheel
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )
