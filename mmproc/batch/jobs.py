@@ -81,6 +81,9 @@ def run_batch(
                 job.ledger.append(row, {"response": answer})
                 usage = answer["body"]["usage"]
                 job.summary.count(None, usage["prompt_tokens"], usage["completion_tokens"])
+                job.summary.cut_short += any(
+                    c["finish_reason"] == "length" for c in answer["body"]["choices"]
+                )
         return job.summary
 
 

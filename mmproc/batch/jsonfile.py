@@ -17,8 +17,10 @@ from mmproc.errors import BatchError
 _CHUNK = 2**16
 _DECODER = json.JSONDecoder(strict=False)  # lets a typed tab stand in a string
 _PADDING = " \t\n\ufeff\x1a\0"  # joined files have a BOM inside, and DOS tools end a file with Ctrl-Z
-_SPANS_LINES = re.compile(r'\[\s*[{\]]|\{[ \t]*\n\s*"')
-_BETWEEN_VALUES = re.compile(f"[{_PADDING},\\[\\]]*")
+_COMMENT = ("#", "//", "```")
+_COMMENT_LINE = f"(?:{'|'.join(_COMMENT)}).*\n"
+_SPANS_LINES = re.compile(f"(?:{_COMMENT_LINE}\\s*)*" + r'(?:\[\s*[{\]]|\{[ \t]*\n\s*")')
+_BETWEEN_VALUES = re.compile(f"(?:[{_PADDING},\\[\\]]|{_COMMENT_LINE}|```$)*+")
 _FIRST_KEY = re.compile(r'\{\s*("\w+")')
 _NOT_UTF8 = re.compile("[\udc80-\udcff]")
 
@@ -57,7 +59,8 @@ def read_entries(path: Path, name: str) -> Iterator[Entry]:
 
 def _lines(text: TextIO) -> Iterator[Entry]:
     for number, line in enumerate(text, 1):
-        if line := line.strip(_PADDING).strip().removesuffix(","):
+        line = line.strip(_PADDING).strip().removesuffix(",")
+        if line and not line.startswith(_COMMENT):
             try:
                 value = _if_utf8(_DECODER.decode(line), line)
             except (ValueError, RecursionError) as error:

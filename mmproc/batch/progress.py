@@ -23,7 +23,7 @@ _LINE_SECONDS = 10
 
 @dataclass
 class Summary:
-    """Rows and errors count earlier runs too. Tokens and times are those of this run."""
+    """Rows and errors count earlier runs too. The rest are those of this run."""
 
     rows: int = 0
     resumed: int = 0
@@ -32,6 +32,8 @@ class Summary:
     """Failed rows by error code."""
     prompt_tokens: int = 0
     completion_tokens: int = 0
+    cut_short: int = 0
+    """Rows with an answer that ended for want of tokens."""
     seconds: float = 0
     waited_seconds: float | None = None
     """How long the model stood idle between rows for want of prepared ones. None if no model ran."""
@@ -59,6 +61,8 @@ class Summary:
         lines += [f"  {code}: {count:,}" for code, count in self.errors.most_common()]
         generated = f" and {self.completion_tokens:,} completion tokens" if self.completion_tokens else ""
         lines.append(f"{self.prompt_tokens:,} prompt tokens{generated} in {_clock(self.seconds)}")
+        if self.cut_short:
+            lines.append(f"The token limit cut {self.cut_short:,} of the answers short.")
         if self.waited_seconds is not None and self.waited_seconds < max(0.1, 0.02 * self.seconds):
             lines.append("The model did not wait for preprocessing.")
         elif self.waited_seconds is not None:

@@ -8,7 +8,7 @@ import os
 import pickle
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from mmproc.batch import codec
 from mmproc.batch.answering import Answer, Answerer
@@ -18,7 +18,7 @@ from mmproc.batch.preparing import Prepared, Preparer
 from mmproc.batch.requests import PROMPT_FIELDS
 from mmproc.batch.sources import Row
 from mmproc.batch.worker import Worker
-from mmproc.errors import MissingDependencyError, MMProcError, OptionError
+from mmproc.errors import MissingDependencyError, OptionError
 from mmproc.generation.config import GenerationConfig
 
 try:
@@ -29,8 +29,6 @@ except ImportError as error:
     raise MissingDependencyError("running on Ray needs mmproc's 'ray' extra") from error
 
 __all__ = ["generate_stage", "preprocess_stage"]
-
-T = TypeVar("T")
 
 BATCH_ROWS = 8
 _BATCHES_IN_ENGINE = 32
@@ -106,12 +104,10 @@ class Preprocess:
     def __init__(
         self, model: str, options: Options, base_dir: Path, to_row: Callable[[Any], Any], drop: Sequence[str]
     ) -> None:
-        self._worker = _or_refusal(lambda: Worker(Preparer(model, options, base_dir), options.row_timeout))
+        self._worker = Worker(Preparer(model, options, base_dir), options.row_timeout)
         self._to_row, self._drop = to_row, list(drop)
 
     def __call__(self, table: pa.Table) -> pa.Table:
-        if isinstance(self._worker, MMProcError):
-            raise self._worker
         outcomes: list[bytes | Failure] = []
         for record in table.to_pylist():
             try:
@@ -133,26 +129,24 @@ class Generate:
     ) -> None:
         if loading["device"] == "cpu":  # Ray would hold torch to one thread
             os.environ["OMP_NUM_THREADS"] = threads or str(available_cores())
-        self._answerer = _or_refusal(lambda: Answerer[object](model, loading))
+        self._answerer = Answerer[object](model, loading)
         self._config = config
         self._answers: dict[object, Answer | Failure] = {}
 
     async def __call__(self, table: pa.Table) -> pa.Table:
         answerer = self._answerer
-        if isinstance(answerer, MMProcError):
-            raise answerer
         keys, waits = [object() for _ in range(len(table))], []
         for key, data, code, message in zip(
             keys, table["inputs"], table["error_code"].to_pylist(), table["error"].to_pylist(), strict=True
         ):
             while not answerer.has_room:
-                await self._step(answerer)
+                await self._step()
             before = answerer.waited_seconds
             if failure := Failure(code, message) if code else answerer.add(key, self._load(data)):
                 self._answers[key] = failure
             waits.append(answerer.waited_seconds - before)
         while not all(key in self._answers for key in keys):
-            await self._step(answerer)
+            await self._step()
 
         outcomes = [self._answers.pop(key) for key in keys]
         answers = [None if isinstance(outcome, Failure) else outcome for outcome in outcomes]
@@ -170,17 +164,9 @@ class Generate:
         row = codec.loads(data.as_py())
         return row._replace(config=row.config.with_defaults(self._config))
 
-    async def _step(self, answerer: Answerer[object]) -> None:
-        self._answers.update(answerer.step())
+    async def _step(self) -> None:
+        self._answers.update(self._answerer.step())
         await asyncio.sleep(0)
-
-
-def _or_refusal(build: Callable[[], T]) -> T | MMProcError:
-    """An error in an actor's constructor reaches the driver only as text; from a call, it keeps its type."""
-    try:
-        return build()
-    except MMProcError as error:
-        return error
 
 
 def _with_columns(table: pa.Table, outcomes: Sequence[object], **columns: pa.Array) -> pa.Table:

@@ -7,6 +7,7 @@ import json
 import logging
 import os
 import pickle
+import re
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -22,14 +23,14 @@ from mmproc.batch.preparing import Preparer
 from mmproc.batch.progress import Summary
 from mmproc.batch.ray_data import BATCH_ROWS, generate_stage, preprocess_stage
 from mmproc.batch.sources import Row
-from mmproc.errors import BatchError, MMProcError
+from mmproc.errors import BatchError
 
 import pyarrow as pa  # isort: skip  (after ray_data, which names the extra if these are missing)
 import ray  # isort: skip
 
 
 @contextmanager
-def _connected(address: bool | str) -> Iterator[None]:
+def connected(address: bool | str) -> Iterator[None]:
     """Use the Ray that the caller has started, else join `address`, else start a private one."""
     if ray.is_initialized():
         if address is not True:
@@ -38,6 +39,8 @@ def _connected(address: bool | str) -> Iterator[None]:
         return
     quiet = {"logging_level": logging.ERROR, "log_to_driver": False}
     with ExitStack() as stack:
+        # Ray's core prints a traceback for a failure that is reported here in one line.
+        stack.enter_context(patch.dict(os.environ, {"RAY_BACKEND_LOG_LEVEL": "fatal"} | dict(os.environ)))
         stack.callback(ray.shutdown)
         try:
             if address in (True, "local"):
@@ -97,12 +100,14 @@ def answer_on_ray(
 
     with tempfile.NamedTemporaryFile(prefix="mmproc-rows-") as file:
         spool = _Spool(Path(file.name), rows, unanswered)
-        with _connected(address):
+        with connected(address):
             dataset = ray.data.read_datasource(
                 spool,
                 override_num_blocks=len(spool.offsets),
-                compute=ray.data.TaskPoolStrategy(size=2),
+                compute=ray.data.TaskPoolStrategy(size=1),
                 num_cpus=0,
+                memory=2
+                ** 20,  # unlike the next stage's needs, or Ray would fuse them and tie both to this node
                 label_selector={"ray.io/node-id": ray.get_runtime_context().get_node_id()},
             )
             given["media_policy"] = preparer.media_policy
@@ -150,9 +155,7 @@ def _as_refusal() -> Iterator[None]:
     try:
         yield
     except ray.exceptions.RayError as error:
-        cause: BaseException | None = error
-        while cause is not None and (
-            isinstance(cause, ray.exceptions.RayError) or not isinstance(cause, MMProcError)
-        ):
-            cause = getattr(cause, "cause", None) or cause.__cause__
-        raise cause or BatchError(f"the Ray job failed: {error}") from None
+        refusal = re.search(
+            r"^mmproc\.errors\.\w+: (.*)", str(error), re.MULTILINE
+        )  # it comes as a traceback
+        raise BatchError(refusal[1] if refusal else f"the Ray job failed: {error}") from None

@@ -44,6 +44,8 @@ def parse_row(row: Any) -> Request:
         if twice := sorted((fields.keys() & body.keys()) - set(_NO_EFFECT)):
             raise RequestError(f"{twice[0]!r} is both in the body and beside it")
         fields |= body
+    # A data frame writes 64.0 for 64 once a column has a gap.
+    fields |= {name: int(v) for name, v in fields.items() if isinstance(v, float) and v.is_integer()}
     config, fields = GenerationConfig.from_openai(fields, return_unused=True)
     for name, value in fields.items():
         _check(name, value)

@@ -137,11 +137,13 @@ def _given_id(value: Any) -> str | None:
     if isinstance(value, Mapping):
         for name in ("custom_id", "id"):
             if is_id(value.get(name)):
-                return str(value[name])
+                return str(value[name] if isinstance(value[name], str) else int(value[name]))
     return None
 
 
 def is_id(value: Any) -> bool:
+    if isinstance(value, float):
+        return value.is_integer()
     return isinstance(value, str | int | np.integer) and not isinstance(value, bool) and value != ""
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import signal
 import sys
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from typer.core import TyperCommand
 from mmproc.cli import options
 from mmproc.cli.cache import parse_size
 from mmproc.cli.sampling import Device, Dtype, quiet_loading, sampling_flags
+from mmproc.errors import OptionError
 from mmproc.generation.config import GenerationConfig
 
 if TYPE_CHECKING:
@@ -55,6 +57,15 @@ Overflow = Annotated[
 TemplateKwargs = Annotated[
     str | None,
     _flag("--chat-template-kwargs", "JSON", 'Such as {"enable_thinking": false}.', panel="Processor"),
+]
+ProcessorOptions = Annotated[
+    str | None,
+    _flag(
+        "--processor-options",
+        "JSON",
+        'Any others, such as {"limits": {"max_frames": 64}}.',
+        panel="Processor",
+    ),
 ]
 
 
@@ -105,6 +116,7 @@ def batch(
     mm_processor_kwargs: options.MmProcessorKwargs = None,
     limit_mm_per_prompt: options.LimitMmPerPrompt = None,
     cache: options.Cache = None,
+    processor_options: ProcessorOptions = None,
 ) -> None:
     """Answer every row of a file, or a prompt for every file of a folder. Run it again to resume."""
     shared = _shared_options(locals())
@@ -141,6 +153,7 @@ def preprocess(
     mm_processor_kwargs: options.MmProcessorKwargs = None,
     limit_mm_per_prompt: options.LimitMmPerPrompt = None,
     cache: options.Cache = None,
+    processor_options: ProcessorOptions = None,
 ) -> None:
     """Write every row's model inputs to safetensors shards, with no model. Run it again to resume."""
     shared = _shared_options(locals())
@@ -155,13 +168,28 @@ def preprocess(
 
 def _shared_options(flags: dict[str, Any]) -> dict[str, Any]:
     plain = ("prompt", "revision", "workers", "row_timeout", "max_model_len", "overflow")
-    shared = {name: flags[name] for name in plain} | {"progress": True}
+    shared = {} if flags["processor_options"] is None else _processor_options(flags["processor_options"])
+    shared |= {name: flags[name] for name in plain if flags[name] is not None} | {"progress": True}
     if (size := flags["queue_size"]) is not None:
         shared["queue_bytes"] = parse_size("--queue-size", size)
     if (template := flags["chat_template_kwargs"]) is not None:
         shared["chat_template_kwargs"] = options.json_object("--chat-template-kwargs", template)
     media = (flags[name] for name in ("mm_processor_kwargs", "limit_mm_per_prompt", "cache"))
     return shared | options.processor_options(*media)
+
+
+def _processor_options(text: str) -> dict[str, Any]:
+    from mmproc import Limits, MediaPolicy, MultiModalProcessor
+
+    def known(values: Any, kind: Any) -> dict[str, Any]:
+        names = [p.name for p in inspect.signature(kind).parameters.values() if p.kind == p.KEYWORD_ONLY]
+        if not isinstance(values, dict) or values.keys() - set(names):
+            raise OptionError(f"--processor-options: expected an object with any of {names}, got {values}")
+        return values
+
+    given = known(options.json_object("--processor-options", text), MultiModalProcessor)
+    kinds = {"limits": Limits, "media_policy": MediaPolicy}
+    return given | {name: kind(**known(given[name], kind)) for name, kind in kinds.items() if name in given}
 
 
 def _run(job: Callable[[], Summary], output: str | None) -> None:

@@ -10,6 +10,7 @@ import psutil
 from mmproc import GenerationConfig
 
 SHORT = GenerationConfig(max_new_tokens=6)
+PATIENT = ["--processor-options", '{"limits": {"max_download_seconds": 1000}}']  # at the `gate` fixture
 
 
 def write_rows(path, rows):
@@ -50,6 +51,10 @@ def text_of(record):
 def whole_lines(path):
     data = path.read_bytes() if path.exists() else b""
     return data[: data.rfind(b"\n") + 1]
+
+
+def line_count(path):
+    return whole_lines(path).count(b"\n")
 
 
 def wait_until(condition, process=None):

@@ -37,7 +37,7 @@ def schema_format(schema):
 def test_answers_are_the_engines_and_fit_openais_types(model, folder):
     rows = [
         openai_row("defaults", user="someone", stream=False),
-        openai_row("own", max_tokens=3, logprobs=True, top_logprobs=2),
+        openai_row("own", max_tokens=3.0, logprobs=True, top_logprobs=2),
         openai_row("sampled", n=2, temperature=1.5, seed=4),
         openai_row("schema", max_tokens=200, response_format=schema_format(SCHEMA)),
         {"prompt": "What?", "image": "1.png"},
@@ -71,6 +71,11 @@ def test_answers_are_the_engines_and_fit_openais_types(model, folder):
     assert [len(token.top_logprobs) for token in bodies["own"].choices[0].logprobs.content] == [2, 2, 2]
     jsonschema.validate(json.loads(text_of(records["schema"])), SCHEMA)
     assert (summary.succeeded, summary.failed) == (7, 0)
+    assert (
+        summary.cut_short
+        == sum(any(c.finish_reason == "length" for c in b.choices) for b in bodies.values())
+        > 0
+    )
     assert summary.completion_tokens == sum(body.usage.completion_tokens for body in bodies.values())
 
 

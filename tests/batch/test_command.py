@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 from mmproc import MultiModalProcessor
 from mmproc.batch import Shards, Summary, run_batch
 from mmproc.cli.app import app
-from mmproc.errors import BatchError
+from mmproc.errors import BatchError, OptionError
 from tests.batch import helpers
 from tests.batch.helpers import (
     SHORT,
@@ -36,7 +36,7 @@ def small_disk(size):
 
 def kill_after(lines, path, process, how, dice):
     """Signal the job a random moment after its output has this many lines, and see its workers go."""
-    wait_until(lambda: whole_lines(path).count(b"\n") >= lines, process)
+    wait_until(lambda: helpers.line_count(path) >= lines, process)
     workers = psutil.Process(process.pid).children()
     time.sleep(dice.uniform(0, 0.02))
     process.send_signal(how)
@@ -47,6 +47,7 @@ def kill_after(lines, path, process, how, dice):
         assert process.returncode == 130 and "same command resumes" in err
 
 
+@pytest.mark.timeout(900)
 def test_a_job_stopped_in_every_way_loses_and_doubles_nothing(model, folder, gate):
     rows = [*questions(300), {"custom_id": "last", "prompt": "What?", "image": gate.url}]
     rows[7] = "{broken"
@@ -62,6 +63,7 @@ def test_a_job_stopped_in_every_way_loses_and_doubles_nothing(model, folder, gat
         "--engine-options",
         '{"max_num_seqs": 4}',
     ]
+    command += helpers.PATIENT
 
     full = run(*command, before=small_disk(9000))
     assert full.returncode == 1 and f"error: cannot write {out}" in full.stderr
@@ -92,6 +94,7 @@ def test_preprocessing_stopped_in_every_way_loses_and_doubles_nothing(model, fol
     rows = [*questions(600), {"custom_id": "last", "prompt": "What?", "image": gate.url}]
     out, dice = folder / "out", random.Random(1)
     command = ["preprocess", "--model", model, write_rows(folder / "in.jsonl", rows), out, "--workers", 1]
+    command += helpers.PATIENT
     small_shards = "from mmproc.batch import shards; shards._SHARD_ROWS, shards._SHARD_SECONDS = 7, 0.5"
 
     full = run(*command, before=f"{small_shards}; {small_disk(20_000)}")
@@ -166,3 +169,16 @@ def test_the_ray_flag_takes_an_optional_address(monkeypatch, words, address):
     )
     assert CliRunner().invoke(app, ["batch", "--model", "m", *words.split()]).exit_code == 0
     assert calls == [(("in", "out"), address)]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--processor-options", '{"limits": {"max_frame": 1}}'],
+        ["--processor-options", '{"prompt": "x"}'],
+        ["--queue-size", "lots"],
+    ],
+)
+def test_a_mistaken_flag_is_named(flags):
+    result = CliRunner().invoke(app, ["preprocess", "--model", "m", "in", "out", *flags])
+    assert isinstance(result.exception, OptionError) and flags[0] in str(result.exception)

@@ -30,6 +30,8 @@ SAVED = {
     "no final newline": LINES.rstrip().encode(),
     "trailing commas": LINES.replace("\n", ",\n").encode(),
     "joined files": b"".join(f"{line}\n".encode("utf-8-sig") for line in LINES.split("\n")),
+    "comments": f"# scans\n// of May\n{LINES}".encode(),
+    "fenced array": f"```json\n{json.dumps(ROWS, indent=2)}\n```".encode(),
     "gzip": gzip.compress(LINES.encode()),
     "gzip of utf-16": gzip.compress(LINES.replace("\n", "\r\n").encode("utf-16")),
     "array": json.dumps(ROWS).encode(),
@@ -98,7 +100,7 @@ def test_ids_default_to_the_line_and_never_repeat(tmp_path):
         {"custom_id": "7"},
         '{"custom_id": "cut", "bo',
         "?",
-        {"id": 8},
+        {"id": 8.0},
     ]
     rows = read(write_rows(tmp_path / "in", lines))
     assert [row.id for row in rows] == ["1", "3", "7", "7#5", "cut", "line-7", "8"]

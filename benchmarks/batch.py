@@ -1,0 +1,62 @@
+"""Peak memory of batch jobs as the rows grow. Every row has its own picture, so that each cache fills."""
+
+from __future__ import annotations
+
+import base64
+import io
+import json
+import resource
+import tempfile
+import time
+from pathlib import Path
+
+from PIL import Image
+
+from benchmarks.harness import Settings, duration, in_new_process, megabytes, peak_memory, print_table
+from tests.support.checkpoints import tiny_checkpoint
+from tests.support.media import photo
+
+
+def write_rows(path: Path, count: int) -> None:
+    picture = Image.fromarray(photo(400, 400))
+    with path.open("w") as file:
+        for number in range(count):
+            top, left = divmod(number, 340)
+            picture.crop((left, top, left + 56, top + 56)).save(jpeg := io.BytesIO(), "JPEG")
+            url = f"data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()}"
+            print(
+                json.dumps({"custom_id": f"scan-{number}", "prompt": "What is it?", "image": url}), file=file
+            )
+
+
+def measure(command: str, model: Path, rows: Path, output: Path) -> tuple[int, int, int, float]:
+    """The rows done, the peak bytes of the job and of its worker, and the seconds taken."""
+    from mmproc import GenerationConfig
+    from mmproc.batch import preprocess, run_batch
+
+    job = {"batch": run_batch, "preprocess": preprocess}[command]
+    started = time.perf_counter()
+    summary = job(model, rows, output, config=GenerationConfig(max_new_tokens=2), workers=1)
+    worker = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024
+    return summary.succeeded, peak_memory(), worker, time.perf_counter() - started
+
+
+def run(settings: Settings) -> None:
+    model = in_new_process(tiny_checkpoint, "qwen2_5_vl")
+    table = []
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        for count in (100, 1000) if settings.quick else (1000, 10_000, 100_000):
+            write_rows(folder / "rows.jsonl", count)
+            for command in ("batch", "preprocess"):
+                output = folder / f"{command}-{count}"
+                done, job, worker, seconds = in_new_process(
+                    measure, command, model, folder / "rows.jsonl", output
+                )
+                if done != count:
+                    raise AssertionError(f"only {done} of {count} rows succeeded")
+                table.append(
+                    [f"`{command}`", f"{count:,}", megabytes(job), megabytes(worker), duration(seconds)]
+                )
+    table.sort(key=lambda row: row[0])
+    print_table("Batch jobs: peak memory", ["Command", "Rows", "Job", "Worker", "Time"], table)

@@ -1,0 +1,109 @@
+"""A real local Ray, which each test's own process starts on loopback."""
+
+import ipaddress
+import json
+import subprocess
+import sys
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from mmproc.batch import run_batch
+from tests.batch import helpers
+from tests.batch.helpers import SHORT, answers, line_count, questions, read_output, started, wait_until
+
+pytestmark = pytest.mark.timeout(900)
+
+
+def titled(processes, words):
+    found = []
+    for process in processes:
+        with suppress(psutil.Error):
+            if words in " ".join(process.cmdline()):
+                found.append(process)
+    return found
+
+
+def test_a_job_on_ray_resumes_survives_killed_workers_and_gives_the_local_answers(model, folder, gate):
+    rows = [*questions(60), {"custom_id": "last", "prompt": "What?", "image": gate.url}]
+    rows[20:24] = [
+        "{broken",
+        {"prompt": "What?", "image": "absent.png"},
+        {"prompt": "What?", "video": "clip.mp4", "temperature": 1.5, "seed": 1, "n": 2},
+        {"custom_id": "q0", "prompt": "Again?"},
+    ]
+    path, out = helpers.write_rows(folder / "in.jsonl", rows), folder / "out.jsonl"
+    gate.open.set()
+    run_batch(model, path, folder / "local.jsonl", SHORT)
+    out.write_bytes((folder / "local.jsonl").read_bytes()[:3000])
+    kept = helpers.whole_lines(out)
+    gate.open.clear()
+    gate.reached.clear()
+
+    command = ["batch", "--model", model, "--ray", path, out, "--max-tokens", 6, "--workers", 1]
+    with started(*command, *helpers.PATIENT) as job:
+        wait_until(lambda: gate.reached.is_set() and line_count(out) > kept.count(b"\n"), job)
+        family = psutil.Process(job.pid).children(recursive=True)
+        listening = []
+        for process in family:
+            with suppress(psutil.NoSuchProcess):
+                listening += [c.laddr.ip for c in process.net_connections() if c.status == psutil.CONN_LISTEN]
+        assert listening and all(
+            ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in listening
+        )
+        assert not titled(family, "dashboard.py")
+        for stage in ("Preprocess", "Generate"):
+            [actor] = titled(family, f"ray::MapWorker(MapBatches({stage}))")
+            actor.kill()
+        gate.open.set()
+        summary, errors = job.communicate()
+    assert job.returncode == 3 and "58 succeeded, 3 failed" in summary, errors
+    assert out.read_bytes().startswith(kept)
+    assert answers(out) == answers(folder / "local.jsonl")
+    wait_until(lambda: helpers.all_ended(family))
+
+
+PIPELINE = """
+import json, sys
+import ray
+from mmproc import GenerationConfig, MMProcError
+from mmproc.batch.ray_data import _default_row, generate_stage, preprocess_stage
+from mmproc.batch.ray_job import connected
+from mmproc.batch import run_batch
+from tests.batch.helpers import Crash, chat
+
+model, folder = sys.argv[1:]
+with connected(True):
+    records = [
+        {"name": "picture", "messages": chat("What?", f"{folder}/0.png")},
+        {"name": "missing", "messages": chat("What?", f"{folder}/absent.png")},
+        {"name": "text", "messages": chat("Hi")},
+        {"name": "crash", "messages": chat("Hi")},
+    ]
+    to_row = lambda r: {"prompt": Crash()} if r["name"] == "crash" else _default_row(r)
+    dataset = ray.data.from_items(records)
+    prepared = preprocess_stage(dataset, model, to_row=to_row, drop=["messages"], workers=1)
+    answered = generate_stage(prepared, model, GenerationConfig(max_new_tokens=6)).take_all()
+    try:
+        run_batch(model, [{"prompt": "Hi"}], f"{folder}/no.jsonl", ray=True, workers=1, dtype="float7")
+    except MMProcError as error:
+        refusal = str(error)
+with open(f"{folder}/result.json", "w") as file:
+    json.dump([answered, refusal], file)
+"""
+
+
+def test_the_stages_fit_in_a_pipeline_of_ones_own(model, folder, request):
+    subprocess.run([sys.executable, "-c", PIPELINE, model, folder], check=True, cwd=request.config.rootpath)
+    answered, refusal = json.loads((folder / "result.json").read_text())
+    found = {record["name"]: record for record in answered}
+
+    rows = [{"id": "picture", "prompt": "What?", "image": folder / "0.png"}, {"id": "text", "prompt": "Hi"}]
+    run_batch(model, rows, folder / "local.jsonl", SHORT)
+    for name, record in read_output(folder / "local.jsonl").items():
+        assert (found[name]["text"], found[name]["error"]) == (helpers.text_of(record), None)
+    assert found["missing"]["text"] is None and "absent.png" in found["missing"]["error"]
+    assert found["crash"]["error_code"] == "worker_crashed"
+    assert not {"inputs", "messages"} & found["text"].keys()
+    assert "float7" in refusal and "\n" not in refusal
