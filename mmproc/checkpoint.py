@@ -103,10 +103,22 @@ class Checkpoint:
 
 def _fetch(repository: str, revision: str | None) -> Path:
     from huggingface_hub import snapshot_download
+    from tqdm import tqdm
+
+    class Silent(tqdm):  # type: ignore[misc]
+        """The files are small and mostly cached, so a bar would only flash at every start."""
+
+        def __init__(self, *args: Any, **options: Any) -> None:
+            options.pop("name", None)
+            super().__init__(*args, **{**options, "disable": True})
 
     try:
         path = snapshot_download(
-            repository, revision=revision, allow_patterns=_SMALL_FILES, ignore_patterns=["*/*"]
+            repository,
+            revision=revision,
+            allow_patterns=_SMALL_FILES,
+            ignore_patterns=["*/*"],
+            tqdm_class=Silent,
         )
     except Exception as error:  # the hub client raises its HTTP library's errors as well as its own
         cause = " ".join(line for line in str(error).splitlines()[:3] if line)

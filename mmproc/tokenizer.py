@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from itertools import groupby
 
 from mmproc.checkpoint import Checkpoint
 from mmproc.errors import OptionError
@@ -34,7 +35,7 @@ class Escaper:
     @cached_property
     def _starts(self) -> re.Pattern[str]:
         initials = "".join(map(re.escape, self._initials))
-        return re.compile(f"(?={'|'.join(map(re.escape, self._tokens))})([{initials}])")
+        return re.compile(f"([{initials}])(?<=(?={_any_of(self._tokens)}).)", re.DOTALL)
 
     @cached_property
     def _beginnings(self) -> frozenset[str]:
@@ -43,6 +44,17 @@ class Escaper:
     @cached_property
     def _longest(self) -> int:
         return max(map(len, self._tokens))
+
+
+def _any_of(words: Sequence[str]) -> str:
+    """A pattern for any of the sorted words, branched like a trie: some vocabularies have thousands."""
+    if not words[0]:
+        return ""
+    branches = (
+        re.escape(initial) + _any_of([word[1:] for word in group])
+        for initial, group in groupby(words, key=lambda word: word[0])
+    )
+    return f"(?:{'|'.join(branches)})"
 
 
 class Tokenizer:
