@@ -11,10 +11,10 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks.harness import Settings, print_table
+from benchmarks.harness import UPDATE_DOCS, Settings, print_table
 
 # Each part is a module here with a function `run(settings)`.
-PREPROCESSING = ["images", "video", "startup", "threads", "families", "fast_decode"]
+PREPROCESSING = ["images", "video", "startup", "threads", "families", "fast_decode", "kernel"]
 PARTS = [*PREPROCESSING, "scaling", "cache", "batch", "generation"]
 PACKAGES = ["mmproc", "transformers", "torch", "torchvision", "torchcodec", "qwen-vl-utils", "pillow", "av"]
 
@@ -30,9 +30,9 @@ def parse_arguments() -> argparse.Namespace:
         help="a folder of checkpoints named by family, such as qwen2_5_vl, to use in place of the hub's "
         "(default: $MMPROC_TEST_CHECKPOINTS)",
     )
-    parser.add_argument("--chart", type=Path, help="draw the images part's chart into this file")
+    parser.add_argument("--update-docs", action="store_true", help="put the tables and the chart in docs/")
     parser.add_argument("--quick", action="store_true", help="one round each, to see that everything runs")
-    parser.add_argument("--in-process", action="store_true", help="start no process a part, for a profiler")
+    parser.add_argument("--in-process", action="store_true", help="run in this process, for a profiler")
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - {*PARTS, "preprocessing"}:
         parser.error(f"unknown part {unknown.pop()!r}: choose {parts}")
@@ -53,7 +53,10 @@ def print_machine() -> None:
 
 def main() -> None:
     arguments = parse_arguments()
-    settings = Settings(arguments.checkpoints, arguments.chart, arguments.quick)
+    settings = Settings(arguments.checkpoints, arguments.quick)
+    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    if arguments.update_docs:
+        os.environ[UPDATE_DOCS] = "1"
     if arguments.in_process:
         for name in arguments.parts:
             importlib.import_module(f"benchmarks.{name}").run(settings)
@@ -61,7 +64,7 @@ def main() -> None:
     print_machine()
     # A process for each part, so that none inherits another's heap or thread pools.
     command = [sys.executable, "-m", "benchmarks", "--in-process", *["--quick"] * settings.quick]
-    command += [f"--{name}={path}" for name in ("checkpoints", "chart") if (path := getattr(settings, name))]
+    command += [f"--checkpoints={settings.checkpoints}"] if settings.checkpoints else []
     if failed := [name for name in arguments.parts if subprocess.run([*command, name]).returncode]:
         sys.exit(f"these parts failed: {', '.join(failed)}")
 

@@ -20,7 +20,7 @@ BARS = {
 
 def draw(results: Mapping[str, Mapping[str, float]], path: Path) -> None:
     """One group of bars for each file. `results` holds seconds by file and peer."""
-    matplotlib.rcParams.update({"font.size": 9, "svg.hashsalt": "mmproc"})  # the salt keeps SVG ids stable
+    matplotlib.rcParams["font.size"] = 9
     figure = Figure((8, 4.8), layout="constrained")
     axes = figure.subplots()
     for place, (peer, (label, colour)) in enumerate(BARS.items()):
@@ -34,10 +34,10 @@ def draw(results: Mapping[str, Mapping[str, float]], path: Path) -> None:
         axes.bar_label(bars, texts, padding=4, fontsize=8)
     axes.set_yticks(range(len(results)), list(results))
     axes.invert_yaxis()
-    axes.margins(x=0.14, y=0.02)
+    axes.margins(x=0.17, y=0.02)
     axes.tick_params(left=False)
     axes.spines[["top", "right"]].set_visible(False)
     axes.set_xlabel("Speed relative to transformers (longer is faster)")
     figure.suptitle("From an image file to Qwen2.5-VL inputs, on one thread", fontweight="bold")
     figure.legend(loc="outside lower center", ncols=len(BARS), frameon=False)
-    figure.savefig(path, dpi=150, metadata={"Date": None})
+    figure.savefig(path, dpi=150)

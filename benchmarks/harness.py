@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import multiprocessing
 import os
+import re
 import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -18,6 +19,8 @@ import numpy as np
 
 T = TypeVar("T")
 
+DOCS = Path(__file__).parents[1] / "docs"
+UPDATE_DOCS = "MMPROC_BENCHMARKS_UPDATE_DOCS"  # an environment variable, so that it reaches every process
 HUB_IDS = {
     "qwen2_vl": "Qwen/Qwen2-VL-2B-Instruct",
     "qwen2_5_vl": "Qwen/Qwen2.5-VL-3B-Instruct",
@@ -33,7 +36,6 @@ class Settings:
     """What the command line passes to each part's `run`."""
 
     checkpoints: Path | None = None
-    chart: Path | None = None
     quick: bool = False
     """Measure as little as possible, to see that a part works."""
 
@@ -110,9 +112,15 @@ def require_equal(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> None:
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Print Markdown for docs/benchmarks.md."""
+    """Print Markdown. With --update-docs it also replaces the page's table of this title, or is appended."""
     lines = [header, ["---"] * len(header), *rows]
-    print(f"\n### {title}\n", *(f"| {' | '.join(map(str, line))} |" for line in lines), sep="\n", flush=True)
+    table = f"### {title}\n\n" + "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
+    print(f"\n{table}", end="", flush=True)
+    if os.environ.get(UPDATE_DOCS):
+        page = DOCS / "benchmarks.md"
+        old = re.compile(rf"^### {re.escape(title)}\n\n(\|.*\n)+", re.MULTILINE)
+        text, replaced = old.subn(lambda _: table, page.read_text("utf-8"))
+        page.write_text(text if replaced else f"{text}\n{table}", "utf-8")
 
 
 def duration(seconds: float) -> str:

@@ -2,11 +2,22 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from statistics import geometric_mean
 
 from benchmarks import media
-from benchmarks.harness import Settings, duration, on_cores, print_table, ratio, require_equal, time_in_turn
+from benchmarks.harness import (
+    DOCS,
+    UPDATE_DOCS,
+    Settings,
+    duration,
+    on_cores,
+    print_table,
+    ratio,
+    require_equal,
+    time_in_turn,
+)
 from benchmarks.peers import MEGAPIXEL, Request, Transformers, load_mmproc
 from mmproc import MultiModalProcessor, load_image
 from mmproc.image_processors.kernel import patchify, resize
@@ -88,7 +99,7 @@ def run(settings: Settings) -> None:
         results = {name: measure(ours, theirs, case, settings.rounds(7)) for name, case in cases.items()}
     print_speed(results)
     print_stages(results)
-    if settings.chart:
+    if os.environ.get(UPDATE_DOCS):
         from benchmarks.chart import draw
 
-        draw(results, settings.chart)
+        draw(results, DOCS / "speed.png")
