@@ -5,11 +5,13 @@ from __future__ import annotations
 import base64
 import io
 import json
-import resource
 import tempfile
+import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 from PIL import Image
 
 from benchmarks.harness import Settings, duration, in_new_process, megabytes, peak_memory, print_table
@@ -35,10 +37,18 @@ def measure(command: str, model: Path, rows: Path, output: Path) -> tuple[int, i
     from mmproc.batch import preprocess, run_batch
 
     job = {"batch": run_batch, "preprocess": preprocess}[command]
-    started = time.perf_counter()
+    workers, started = [0], time.perf_counter()
+
+    def watch() -> None:  # the system's own peak for a child starts from its parent's size
+        while True:
+            time.sleep(0.25)
+            with suppress(psutil.Error):
+                children = psutil.Process().children()
+                workers.extend(c.memory_info().rss for c in children if "batch.worker" in str(c.cmdline()))
+
+    threading.Thread(target=watch, daemon=True).start()
     summary = job(model, rows, output, config=GenerationConfig(max_new_tokens=2), workers=1)
-    worker = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024
-    return summary.succeeded, peak_memory(), worker, time.perf_counter() - started
+    return summary.succeeded, peak_memory(), max(workers), time.perf_counter() - started
 
 
 def run(settings: Settings) -> None:

@@ -73,7 +73,7 @@ def _describe(item: MediaItem) -> dict[str, Any]:
 
 
 def _restore(item: dict[str, Any], pixels: NDArray[np.uint8]) -> MediaItem:
-    typed = {
+    typed: dict[str, Any] = {
         "pixels": seal(pixels),
         "spans": tuple(Span(*span) for span in item["spans"]),
         "layout": PatchLayout(**_with_tuples(item["layout"])),

@@ -18,7 +18,7 @@ def model_digest(checkpoint: Checkpoint) -> str:
     Large files are sampled: that is quick, and still tells a fine-tuned model from its base.
     """
     digest = blake3()
-    if checkpoint.folder.parent.name == "snapshots":
+    if checkpoint.folder.parent.name == "snapshots" and re.fullmatch("[0-9a-f]{40}", checkpoint.folder.name):
         return digest.update(checkpoint.folder.name.encode()).hexdigest(4)
     for path in sorted(checkpoint.folder.iterdir()):
         if _MODEL_FILE.fullmatch(path.name) and path.is_file():

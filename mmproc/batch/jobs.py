@@ -18,7 +18,7 @@ from mmproc.batch.ledger import Ledger, Stamp
 from mmproc.batch.options import Options, available_cores
 from mmproc.batch.pool import Pool
 from mmproc.batch.preparing import Prepared, Preparer
-from mmproc.batch.progress import Summary, show_progress
+from mmproc.batch.progress import Summary, show_progress, tally
 from mmproc.batch.sources import Row, Rows, Source, digest_of, open_rows
 from mmproc.errors import OptionError
 from mmproc.generation.config import GenerationConfig
@@ -76,11 +76,11 @@ def run_batch(
         for row, answer in answers:
             if isinstance(answer, Failure):
                 job.ledger.append(row, {"response": None}, answer)
-                job.summary.count(answer)
+                tally(job.summary, answer)
             else:
                 job.ledger.append(row, {"response": answer})
                 usage = answer["body"]["usage"]
-                job.summary.count(None, usage["prompt_tokens"], usage["completion_tokens"])
+                tally(job.summary, None, usage["prompt_tokens"], usage["completion_tokens"])
                 job.summary.cut_short += any(
                     c["finish_reason"] == "length" for c in answer["body"]["choices"]
                 )
@@ -104,19 +104,20 @@ def preprocess(
         preparer = Preparer(model, settings, source.base_dir)
         index = shards.claim_folder(_path(output))
         job = stack.enter_context(_resume(source, Ledger(index, _stamp(shards.KIND, preparer), retry_failed)))
+        writer = shards.ShardWriter(job.ledger)
         job.ledger.begin()
         if job.rows is None:
             return job.summary
         stack.enter_context(show_progress(job.summary, job.total) if progress else nullcontext())
-        with shards.ShardWriter(job.ledger) as writer, Pool(preparer, job.rows) as pool:
+        with writer, Pool(preparer, job.rows) as pool:
             while (ready := pool.take(timeout=1)) or not pool.exhausted:
                 match ready:
                     case row, Failure() as failure:
                         job.ledger.append(row, {}, failure)
-                        job.summary.count(failure)
+                        tally(job.summary, failure)
                     case row, Prepared() as prepared:
                         writer.add(row, prepared)
-                        job.summary.count(None, prepared.num_tokens)
+                        tally(job.summary, None, prepared.num_tokens)
                 writer.flush_if_due()
         return job.summary
 
@@ -136,10 +137,10 @@ def dry_run(
         ):
             for row, outcome in pool:
                 if isinstance(outcome, Failure):
-                    summary.count(outcome)
+                    tally(summary, outcome)
                     failures.append((row.line, row.id, outcome.message))
                 else:
-                    summary.count(None, outcome.num_tokens)
+                    tally(summary, None, outcome.num_tokens)
     summary.failures = {name: f"line {line}: {message}" for line, name, message in sorted(failures)}
     summary.seconds = time.monotonic() - started
     return summary

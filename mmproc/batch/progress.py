@@ -48,13 +48,6 @@ class Summary:
     def succeeded(self) -> int:
         return self.rows - self.failed
 
-    def count(self, failure: Failure | None, prompt_tokens: int = 0, completion_tokens: int = 0) -> None:
-        self.rows += 1
-        self.prompt_tokens += prompt_tokens
-        self.completion_tokens += completion_tokens
-        if failure:
-            self.errors[failure.code] += 1
-
     def __str__(self) -> str:
         earlier = f" ({self.resumed:,} from earlier runs)" if self.resumed else ""
         lines = [f"{self.rows:,} rows{earlier}: {self.succeeded:,} succeeded, {self.failed:,} failed"]
@@ -70,6 +63,16 @@ class Summary:
                 f"The model waited {self.waited_seconds:,.1f} s for preprocessing; more workers may help."
             )
         return "\n".join(lines)
+
+
+def tally(
+    summary: Summary, failure: Failure | None, prompt_tokens: int = 0, completion_tokens: int = 0
+) -> None:
+    summary.rows += 1
+    summary.prompt_tokens += prompt_tokens
+    summary.completion_tokens += completion_tokens
+    if failure:
+        summary.errors[failure.code] += 1
 
 
 @contextmanager

@@ -84,7 +84,8 @@ def _messages(fields: Mapping[str, Any]) -> Any:
     parts = []
     for name, modality in _MEDIA.items():
         value = fields.get(name, [])
-        sources = value if isinstance(value, list | tuple) else [value]
+        several = isinstance(value, list | tuple) and not (name == "video" and value)  # that is its frames
+        sources = value if several else [value]
         parts += [{"type": modality, modality: source} for source in sources]
     if fields["prompt"] or not parts:
         parts.append({"type": "text", "text": fields["prompt"]})

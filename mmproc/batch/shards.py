@@ -45,7 +45,11 @@ class ShardWriter:
 
     def __init__(self, index: Ledger) -> None:
         self._index = index
-        self._number = 1 + max((record.get("shard", -1) for _, record in index.records()), default=-1)
+        numbers = {record["shard"] for _, record in index.records() if not record["error"]}
+        for path in (_shard_path(index.path.parent, number) for number in sorted(numbers)):
+            if not path.exists():
+                raise BatchError(f"{path} is missing; restore it, or delete its lines from {_INDEX}")
+        self._number = 1 + max(numbers, default=-1)
         self._rows: list[tuple[Row, Prepared]] = []
         self._bytes, self._since = 0, 0.0
 

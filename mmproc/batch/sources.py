@@ -8,12 +8,12 @@ import os
 import pickle
 import re
 import shutil
-import sys
 import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,6 +30,7 @@ Rows = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 _IMAGES = "apng avif bmp gif heic heif jfif jp2 jpe jpeg jpg pbm pgm png ppm tif tiff webp"
 _VIDEOS = "3gp avi flv m2ts m4v mkv mov mp4 mpeg mpg mts ogv ts webm wmv"
 _MODALITIES = dict.fromkeys(_IMAGES.split(), "image") | dict.fromkeys(_VIDEOS.split(), "video")
+_QUESTIONS = ("prompt", "messages", "body")
 _ID_IN_TEXT = re.compile(r'(?:"custom_id"|^\{\s*"id")\s*:\s*"([^"\\]+)"')
 
 
@@ -45,6 +46,7 @@ class Row(NamedTuple):
 @dataclass(frozen=True)
 class Source:
     entries: Callable[[], Iterable[Entry]]
+    prompt: str | None
     base_dir: Path
     """Where relative media paths start."""
     repeatable: bool = True
@@ -53,12 +55,14 @@ class Source:
         first_lines: dict[str, int] = {}
         numbered = False
         for line, default_id, value in self.entries():
-            digest, payload = _pack(value)
             given = _given_id(value)
             if isinstance(value, Mapping):
                 numbered = given is None
+                if self.prompt is not None and all(value.get(name) is None for name in _QUESTIONS):
+                    value = {**value, "prompt": self.prompt}
             elif not numbered:  # where rows have their own ids, a later one may be this number
                 default_id = f"line-{line}"
+            digest, payload = _pack(value)
             name = default_id if given is None else given
             if name in first_lines and isinstance(payload, bytes):
                 payload = Failure("duplicate_id", f"the id {name!r} is already on line {first_lines[name]}")
@@ -70,33 +74,34 @@ class Source:
 
 @contextmanager
 def open_rows(rows: Rows, prompt: str | None) -> Iterator[Source]:
-    """`prompt` is the question for each file of a folder."""
-    path = Path(os.path.expanduser(rows)) if isinstance(rows, str | os.PathLike) else None
-    if path and os.path.isdir(path):
+    """`prompt` is the question for each file of a folder, and for each row that has none."""
+    if not isinstance(rows, str | os.PathLike):
+        if not isinstance(rows, Iterable) or isinstance(rows, Mapping | bytes):
+            raise OptionError(f"rows must be a file, a folder or an iterable, got {type(rows).__name__}")
+        yield Source(partial(_numbered, rows), prompt, Path.cwd(), repeatable=isinstance(rows, Sequence))
+        return
+    name, path = os.fspath(rows), Path(os.path.expanduser(rows))
+    if name != "-" and not os.path.exists(os.path.expanduser(rows)):
+        raise BatchError(f"cannot read {name}: no such file or folder")
+    if path.is_dir():
         if prompt is None:
-            raise OptionError(f"{rows} is a folder: give a prompt (--prompt) to ask about each file")
-        files = _media_files(path)
-        yield Source(lambda: _questions(files, prompt), path.absolute())
-    elif path and str(path) != "-" and not os.path.exists(path):
-        raise BatchError(f"cannot read {rows}: no such file or folder")
-    elif prompt is not None:
-        raise OptionError("a prompt (--prompt) goes with a folder of media; rows carry their own")
-    elif path and path.is_file():
-        base_dir = Path.cwd() if path.absolute().is_relative_to("/dev") else path.absolute().parent
-        yield Source(lambda: read_entries(path, str(rows)), base_dir)
-    elif path:  # a pipe can be read only once
-        with tempfile.NamedTemporaryFile() as copy:
-            with open(
-                sys.stdin.fileno() if str(path) == "-" else path, "rb", closefd=str(path) != "-"
-            ) as pipe:
-                shutil.copyfileobj(pipe, copy)
-            copy.flush()
-            yield Source(lambda: read_entries(Path(copy.name), str(rows)), Path.cwd())
-    elif isinstance(rows, Iterable) and not isinstance(rows, Mapping | bytes):
-        entries = lambda: (Entry(n, str(n), row) for n, row in enumerate(rows, 1))  # noqa: E731
-        yield Source(entries, Path.cwd(), repeatable=isinstance(rows, Sequence))
+            raise OptionError(f"{name} is a folder: give a prompt (--prompt) to ask about each file")
+        yield Source(partial(_file_entries, _media_files(path)), prompt, path.absolute())
+    elif path.is_file() and name != "/dev/stdin":
+        yield Source(partial(read_entries, path, name), prompt, path.absolute().parent)
     else:
-        raise OptionError(f"rows must be a file, a folder or an iterable of rows, got {type(rows).__name__}")
+        with tempfile.NamedTemporaryFile() as copy:  # a pipe can be read only once
+            try:
+                with open(0 if name == "-" else path, "rb", closefd=name != "-") as pipe:
+                    shutil.copyfileobj(pipe, copy)
+                copy.flush()
+            except OSError as error:
+                raise BatchError(f"cannot copy {name} to a temporary file: {error.strerror}") from None
+            yield Source(partial(read_entries, Path(copy.name), name), prompt, Path.cwd())
+
+
+def _numbered(rows: Iterable[Any]) -> Iterator[Entry]:
+    return (Entry(number, str(number), row) for number, row in enumerate(rows, 1))
 
 
 def _media_files(folder: Path) -> list[str]:
@@ -125,9 +130,8 @@ def _modality(name: str) -> str:
     return _MODALITIES.get(name.rpartition(".")[2].lower(), "")
 
 
-def _questions(files: list[str], prompt: str) -> Iterator[Entry]:
-    for number, name in enumerate(files, 1):
-        yield Entry(number, name, {"custom_id": name, "prompt": prompt, _modality(name): f"./{name}"})
+def _file_entries(files: list[str]) -> Iterator[Entry]:
+    return _numbered({"custom_id": name, _modality(name): f"./{name}"} for name in files)
 
 
 def _given_id(value: Any) -> str | None:

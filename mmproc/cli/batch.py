@@ -33,7 +33,9 @@ def _flag(name: str, metavar: str, text: str, default: str | bool = False, panel
 Input = Annotated[
     str, typer.Argument(metavar="INPUT", help="JSON Lines, a JSON array, a folder of media, or - for stdin.")
 ]
-Prompt = Annotated[str | None, typer.Option("--prompt", help="The question for each file of a folder.")]
+Prompt = Annotated[
+    str | None, typer.Option("--prompt", help="The question for each file of a folder, or row without one.")
+]
 Revision = Annotated[str | None, typer.Option("--revision", help="Branch, tag or commit of a hub model.")]
 RetryFailed = Annotated[
     bool, typer.Option("--retry-failed", help="Run the error rows again.", rich_help_panel="Job")
@@ -130,7 +132,12 @@ def batch(
         if dry_run or output is None:
             return jobs.dry_run(model, rows, config=config, **shared)
         quiet_loading()
-        running = {"device": device, "dtype": dtype, "engine_options": engine, "ray": ray or False}
+        running: dict[str, Any] = {
+            "device": device,
+            "dtype": dtype,
+            "engine_options": engine,
+            "ray": ray or False,
+        }
         return jobs.run_batch(model, rows, output, config, retry_failed=retry_failed, **running | shared)
 
     _run(job, None if dry_run else output)

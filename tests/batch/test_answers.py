@@ -11,6 +11,7 @@ from PIL import Image
 
 from mmproc import Engine, GenerationConfig, MultiModalProcessor
 from mmproc.batch import dry_run, run_batch
+from mmproc.batch.requests import parse_row
 from mmproc.batch.responses import response
 from mmproc.errors import OptionError
 from mmproc.generation.results import Completion, GenerationResult, ToolCall
@@ -172,6 +173,12 @@ def test_prompt_options_reach_the_processor_and_rows_override_them(checkpoint):
     summary = dry_run(model, long, max_model_len=50, overflow="truncate")
     assert (summary.prompt_tokens, list(summary.failures)) == (49, ["2"])
     assert dry_run(model, long, max_model_len=50, overflow="truncate", config=SHORT).prompt_tokens == 50 - 6
+
+
+def test_a_list_is_several_images_or_videos_but_under_video_it_is_frames():
+    row = {"prompt": "", "image": ["a", "b"], "video": ["c", "d"], "videos": ["e"]}
+    [turn] = parse_row(row).messages
+    assert [part[part["type"]] for part in turn["content"]] == ["a", "b", ["c", "d"], "e"]
 
 
 def test_max_model_len_bounds_the_answer_too(model, tmp_path):

@@ -76,3 +76,6 @@ def test_other_folders_versions_and_damage_are_refused(model, checkpoint, folder
     shard.write_bytes(shard.read_bytes()[:-1])
     with pytest.raises(BatchError, match=f"{shard.name}.*damaged"):
         Shards(out)[0]
+    shard.unlink()
+    with pytest.raises(BatchError, match=f"{shard.name} is missing"):
+        preprocess(model, rows, out)

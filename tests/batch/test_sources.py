@@ -127,6 +127,11 @@ def test_a_folder_gives_its_media_in_order(folder):
     assert value(rows[3]) == {"custom_id": "clip.mp4", "prompt": "What?", "video": "./clip.mp4"}
 
 
+def test_the_jobs_prompt_fills_only_rows_that_ask_nothing():
+    rows = read([{"image": "a.png"}, *ROWS], "What?")
+    assert [value(row) for row in rows] == [{"image": "a.png", "prompt": "What?"}, *ROWS]
+
+
 def test_an_input_that_cannot_be_read_is_refused(folder, tmp_path):
     (tmp_path / "cut.gz").write_bytes(SAVED["gzip"][:-20])
     (tmp_path / "empty").mkdir()
@@ -136,7 +141,6 @@ def test_an_input_that_cannot_be_read_is_refused(folder, tmp_path):
         (folder / "0.png", None, BatchError, "binary file"),
         (tmp_path / "empty", "What?", BatchError, "no images or videos"),
         (folder, None, OptionError, "--prompt"),
-        (ROWS, "What?", OptionError, "goes with a folder"),
         (ROWS[0], None, OptionError, "got dict"),
     ]:
         with pytest.raises(error, match=words):
