@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO
@@ -46,20 +47,33 @@ def decoder_options(limits: Limits) -> dict[str, str]:
 
 
 @contextmanager
-def open_container(source: Encoded, options: dict[str, str]) -> Iterator[InputContainer]:
+def open_container(source: Encoded, limits: Limits, **options: str) -> Iterator[InputContainer]:
+    started, seconds = time.monotonic(), min(limits.max_decode_seconds, 1e9)
     with source.open() as file:
-        options = {"format_whitelist": _DEMUXERS, "protocol_whitelist": "none", **options}
+        options = {
+            "format_whitelist": _DEMUXERS,
+            "protocol_whitelist": "none",
+            **decoder_options(limits),
+            **options,
+        }
         nameless: Any = _NamelessFile(file)
         try:
             container = av.open(
-                nameless, "r", options=options, metadata_errors="replace", buffer_size=1 << 16
+                nameless,
+                "r",
+                options=options,
+                metadata_errors="replace",
+                buffer_size=1 << 16,
+                timeout=seconds,
             )
         except av.FFmpegError as error:
+            limits.check_decode_time(started)
             file.seek(0)
             if identify(head := file.read(HEAD_BYTES)) in ("a video", "GIF"):
                 raise DecodeError(f"the video is truncated or damaged ({error.strerror})") from None
             raise DecodeError(mismatch(head, "a video")) from None
         with container:
+            limits.check_decode_time(started)
             yield container
 
 

@@ -6,6 +6,7 @@ So times and geometry come from the same map as PyAV's, and a file on which the 
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Generator
 from typing import Any
@@ -19,7 +20,7 @@ from mmproc.media.arrays import Pixels, Size
 from mmproc.media.options import DecodeOptions
 from mmproc.media.pyav import PyAVReader
 from mmproc.media.seeking import decode_frames
-from mmproc.media.sources import Encoded
+from mmproc.media.sources import Encoded, FileSource
 
 _CODECS = ("h264", "hevc", "vp8", "vp9", "mpeg4", "mjpeg")
 _DEMUXERS = ("mov", "matroska", "avi")
@@ -77,9 +78,10 @@ class DecordReader(PyAVReader):
         width, height = self.size
         self._decord.logging.set_level(self._decord.logging.QUIET)  # else FFmpeg writes to standard error
         with self._source.open() as file:
-            video = self._decord.VideoReader(
-                self._source.path or file, width=width, height=height, num_threads=threads
-            )
+            # Its FFmpeg would read a name such as "%03d.png" as a pattern for other files.
+            nameless = f"/dev/fd/{file.fileno()}" if isinstance(self._source, FileSource) else ""
+            content = nameless if os.path.exists(nameless) else file
+            video = self._decord.VideoReader(content, width=width, height=height, num_threads=threads)
         if len(video) != len(self.times):
             raise _refusal(f"it finds {len(video)} frames of {len(self.times)}")
         return video

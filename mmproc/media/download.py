@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import logging
 import os
 import threading
@@ -46,6 +47,7 @@ def _client() -> httpx.Client:
         no_cookies = CookieJar(DefaultCookiePolicy(allowed_domains=[]))
         pool = httpx.Limits(max_connections=None, max_keepalive_connections=64)
         client = _clients.setdefault(os.getpid(), httpx.Client(cookies=no_cookies, limits=pool))
+        atexit.register(client.close)
     return client
 
 

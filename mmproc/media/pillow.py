@@ -40,7 +40,14 @@ _OPENERS = {
     "ICO": "PIL.IcoImagePlugin.IcoImageFile",
     "QOI": "PIL.QoiImagePlugin.QoiImageFile",
 }
-_WIDTH, _HEIGHT, _PLANAR = 256, 257, 284  # TIFF tags
+_WIDTH, _HEIGHT, _PLANAR, _TILE_WIDTH, _TILE_HEIGHT, _SAMPLE_FORMAT = (
+    256,
+    257,
+    284,
+    322,
+    323,
+    339,
+)  # TIFF tags
 
 _lazy_loading = threading.RLock()  # a PIL image reads its file on first use, which two threads must not share
 if hasattr(os, "register_at_fork"):
@@ -121,14 +128,17 @@ def _geometry(image: Any) -> tuple[Size, int]:
 
 
 def open_tiff(source: Encoded, file: BinaryIO, limits: Limits, page: int) -> Picture:
-    with suppress(SyntaxError):  # Pillow's word for samples that it does not know
+    try:
         image = open_file(file, limits, page)
+    except SyntaxError as error:
+        if "pixel mode" not in str(error):
+            raise
+    else:
         tags = image.tag_v2
-        bits, planar = (
-            tags.get(BITS_PER_SAMPLE, (1,))[0],
-            tags.get(_PLANAR) == 2 and len(image.getbands()) > 1,
-        )
-        misread = (bits > 8 and planar) or (bits == 32 and (image.mode == "I" or tags.prefix == b"MM"))
+        limits.check_pixels(tags.get(_TILE_WIDTH, 0), tags.get(_TILE_HEIGHT, 0))
+        bits = tags.get(BITS_PER_SAMPLE, (1,))[0]
+        misread = bits > 8 and tags.get(_PLANAR) == 2 and len(image.getbands()) > 1
+        misread |= bits == 32 and (tags.prefix == b"MM" or tags.get(_SAMPLE_FORMAT, (1,))[0] == 1)
         if not misread:
             return PillowPicture(source, image, page)
     from mmproc.media.tiff import DeepTiffPicture

@@ -111,7 +111,7 @@ class _Decoder:
 
     def rewind(self) -> None:
         self.close()
-        self.container = self.opened.enter_context(open_container(self.source, decoder_options(self.limits)))
+        self.container = self.opened.enter_context(open_container(self.source, self.limits))
         self.stream = next(s for s in self.container.streams.video if s.index == self.track.stream_index)
         self.codec = self.stream.codec_context
         self.codec.options = decoder_options(self.limits)

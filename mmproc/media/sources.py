@@ -5,6 +5,8 @@ from __future__ import annotations
 import io
 import os
 import stat
+import struct
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -17,6 +19,7 @@ from numpy.typing import NDArray
 from mmproc.errors import DecodeError, LimitError, MMProcError, SourceError, located
 
 _CHUNK = 1 << 20
+_COARSEST_TICK = 2  # seconds
 
 
 class Source(ABC):
@@ -50,15 +53,16 @@ class Source(ABC):
             except MemoryError as error:
                 raise LimitError("there is not enough memory to decode it") from error
             except Exception as error:  # on damaged bytes, decoders raise almost every type
-                cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
-                raise DecodeError(f"the file is damaged, cut short or unsupported ({cause})") from error
+                cause = str(getattr(error, "strerror", None) or error).strip()
+                telling = cause and not isinstance(error, LookupError | TypeError | struct.error)
+                detail = f" ({cause:.200})" if telling else ""
+                raise DecodeError(f"the file is truncated, damaged or unsupported{detail}") from error
 
 
 class Encoded(Source):
-    """The `size` bytes of an image or video file. `path` is where they are on disk, if they are."""
+    """The `size` bytes of an image or video file."""
 
     size: int
-    path: str | None = None
 
     @abstractmethod
     def open(self) -> BinaryIO:
@@ -88,8 +92,6 @@ class BytesSource(Encoded):
 class FileSource(Encoded):
     """A file that is open only while it is read, so that a request may name thousands."""
 
-    path: str
-
     def __init__(self, path: str, name: str, *, temporary: bool = False) -> None:
         self.name, self.path, self._temporary = name, os.path.abspath(path), temporary
         self._digest: bytes | None = None
@@ -98,6 +100,8 @@ class FileSource(Encoded):
         if not stat.S_ISREG(status.st_mode):  # a pipe or a device may never end
             raise SourceError("it is a folder" if stat.S_ISDIR(status.st_mode) else "not a regular file")
         self.size, self._version = status.st_size, _version(status)
+        # The file system's clock is coarse, so it only vouches for a file that had been left alone a while.
+        self._settled_at = status.st_ctime if time.time() - status.st_ctime > _COARSEST_TICK else None
 
     def open(self) -> BinaryIO:
         with _file_errors():
@@ -109,10 +113,10 @@ class FileSource(Encoded):
 
     def read(self) -> bytes:
         with self.open() as file, _file_errors():
-            data = file.read(self.size)
-        self.check_unchanged()
-        if self._digest is not None and blake3(data).digest() != self._digest:
-            raise _changed()  # within one tick of the file system's clock
+            data, status = file.read(self.size), os.fstat(file.fileno())
+        in_doubt = self._digest is not None and status.st_ctime != self._settled_at
+        if _version(status) != self._version or (in_doubt and blake3(data).digest() != self._digest):
+            raise _changed()
         return data
 
     def check_unchanged(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -32,19 +33,19 @@ class DeepTiffPicture(Picture):
             self.orientation = known_orientation(found.tags.valueof(ORIENTATION_TAG))
             limits.check_pixels(*self.size)
             limits.check(
-                "max_decoded_bytes", max(found.nbytes, np.prod(found.chunks)), "too many decoded bytes"
+                "max_decoded_bytes", max(found.nbytes, math.prod(found.chunks)), "too many decoded bytes"
             )
             if found.photometric not in (_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB) or found.imagedepth != 1:
                 raise DecodeError("a TIFF with these samples must be a flat grey or RGB picture")
-            pieces = zip(found.dataoffsets, found.databytecounts, strict=True)
-            if max(offset + length for offset, length in pieces) > source.size:
+            ends = [
+                start + length for start, length in zip(found.dataoffsets, found.databytecounts, strict=False)
+            ]
+            if len(ends) < math.prod(found.chunked) or max(ends) > source.size:
                 raise DecodeError("the TIFF is truncated: its data ends early")
 
     @contextmanager
     def _open(self) -> Iterator[Any]:
         with self._source.open() as file, tifffile.TiffFile(file) as tiff:
-            if not tiff.pages:
-                raise DecodeError("the TIFF is truncated or damaged: it has no picture")
             if self._page:
                 check_page(self._page, len(tiff.pages))
             yield tiff.pages[self._page]

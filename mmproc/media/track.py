@@ -61,7 +61,7 @@ def read_track(source: Encoded, limits: Limits) -> Track:
     """Map the film in a file. A stream of one frame beside another stream is cover art."""
     tracks: list[Track] = []
     while True:
-        with open_container(source, decoder_options(limits)) as container:
+        with open_container(source, limits) as container:
             with source.open() as file:
                 if is_cut_short(file, source.size, demuxer_name(container)):
                     raise DecodeError(CUT_SHORT)
@@ -106,7 +106,7 @@ def _read_stream(source: Encoded, container: InputContainer, stream: VideoStream
 def _check_headers(source: Encoded, stream: VideoStream, limits: Limits) -> None:
     limits.check_frame_pixels(stream.width, stream.height)
     if not stream.width:  # a decoder that refuses a size also forgets it, so look again with none
-        with open_container(source, {"codec_whitelist": "none"}) as container:
+        with open_container(source, limits, codec_whitelist="none") as container:
             for declared in container.streams.video:
                 if declared.index == stream.index:
                     limits.check_frame_pixels(declared.width, declared.height)

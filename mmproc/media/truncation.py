@@ -5,6 +5,7 @@ FFmpeg plays what there is of a cut file and reports a normal end, so the sizes 
 
 from __future__ import annotations
 
+import re
 from collections import deque
 from collections.abc import Callable
 from typing import BinaryIO
@@ -13,6 +14,7 @@ from mmproc.media.mp4 import boxes
 
 CUT_SHORT = "the video is truncated: its data ends early"
 _MAX_STEPS = 1_000_000
+_LONGEST_PACKET = 66_000
 
 
 def is_cut_short(file: BinaryIO, size: int, demuxer: str) -> bool:
@@ -74,6 +76,26 @@ def _flv(file: BinaryIO, size: int) -> bool:
     return int.from_bytes(_read(file, size - 4 - length + 1, 3)) != length - 11
 
 
+def _asf(file: BinaryIO, size: int) -> bool:
+    head = _read(file, 0, 4096)
+    properties = head.find(bytes.fromhex("a1dcab8c47a9cf11"))
+    return properties >= 0 and int.from_bytes(head[properties + 40 : properties + 48], "little") > size
+
+
+def _ogg(file: BinaryIO, size: int) -> bool:
+    """The file must end with a whole page that is marked as the last."""
+    page = _read(file, size - _LONGEST_PACKET, _LONGEST_PACKET).rpartition(b"OggS\0")[2].ljust(22, b"\0")
+    return len(page) < 22 + page[21] + sum(page[22 : 22 + page[21]]) or not page[0] & 4
+
+
+def _program_stream(file: BinaryIO, size: int) -> bool:
+    """The file must end on a whole packet."""
+    tail = _read(file, size - _LONGEST_PACKET, _LONGEST_PACKET)
+    packets = re.finditer(rb"\0\0\x01[\xbb-\xef](..)", tail, re.DOTALL)
+    ends = [found.end() + int.from_bytes(found[1]) for found in packets]
+    return len(tail) not in ends and not tail.endswith(b"\0\0\x01\xb9") and max(ends, default=0) > len(tail)
+
+
 def _gif(file: BinaryIO, size: int) -> bool:
     """The file must end with an empty block and the trailer."""
     return not _read(file, size - 1024, 1024).rstrip(b"\0\r\n ").endswith(b"\0;")
@@ -89,6 +111,9 @@ _CHECKS: dict[str, Callable[[BinaryIO, int], bool]] = {
     "avi": _avi,
     "mpegts": _transport_stream,
     "flv": _flv,
+    "asf": _asf,
+    "ogg": _ogg,
+    "mpeg": _program_stream,
     "gif": _gif,
     "apng": _apng,
 }

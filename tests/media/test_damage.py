@@ -21,6 +21,9 @@ SMALL = Clip("small.mp4", size=(64, 64), b_frames=2)
 CLIPS = [
     FASTSTART,
     *(SMALL.like(f"h264.{suffix}") for suffix in ("mkv", "ts", "avi", "flv")),
+    SMALL.like("mpeg4.asf", codec="mpeg4", b_frames=0),
+    SMALL.like("mpeg2.mpg", codec="mpeg2video"),
+    SMALL.like("vp8.ogv", codec="libvpx", b_frames=0),
     SMALL.like("hevc.mov", codec="libx265"),
     SMALL.like("av1.mp4", codec="libsvtav1"),
     SMALL.like("live.webm", codec="libvpx-vp9", muxer=(("live", "1"),)),
@@ -68,7 +71,9 @@ def test_a_cut_file_is_refused_or_whole(name):
     data = whole(name)
     expected = load(name, data)
     for length in [*np.random.default_rng(0).integers(len(data), size=24), 0, 3, 12, len(data) - 1]:
-        if name.endswith(".ts") and length % 188 == 0:  # that is a shorter recording
+        if (
+            length % {"h264.ts": 188, "mpeg2.mpg": 2048}.get(name, len(data)) == 0 < length
+        ):  # that is a shorter recording
             continue
         with suppress(MMProcError):
             assert np.array_equal(load(name, data[:length]), expected), length

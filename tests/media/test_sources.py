@@ -4,6 +4,7 @@ import os
 import pickle
 import subprocess
 import sys
+import time
 import traceback
 from urllib.parse import quote_from_bytes
 
@@ -14,7 +15,7 @@ from PIL import Image
 
 from mmproc import Limits, MediaPolicy, MMProcError, load_image, load_video
 from mmproc.errors import DecodeError, OptionError, PolicyError, SourceError
-from mmproc.media import DecodeOptions, open_image, open_source, open_video
+from mmproc.media import DecodeOptions, open_image, open_source, open_video, sources
 from tests.media.chat import ask
 from tests.media.clips import PLAIN, Clip, read_numbers
 from tests.media.pictures import card, encode, exif
@@ -149,9 +150,13 @@ def test_digests_follow_content(tmp_path):
     assert source(PIXELS).digest() == source(np.asfortranarray(PIXELS)).digest()
 
 
-def test_a_file_that_changes_is_an_error_not_other_pixels(tmp_path):
+@pytest.mark.parametrize("settled", [False, True])
+def test_a_file_that_changes_is_an_error_not_other_pixels(settled, tmp_path, monkeypatch):
     path = tmp_path / "a"
     path.write_bytes(encode(card(), "BMP"))
+    if settled:
+        monkeypatch.setattr(sources, "_COARSEST_TICK", 0.05)
+        time.sleep(0.06)
     before, opened = path.stat(), source(path)
     image = open_image(opened, DecodeOptions(), Limits())
     opened.digest()
@@ -187,7 +192,7 @@ def test_a_header_is_read_without_the_file(kind):
 def test_decoders_load_only_when_needed():
     code = (
         "import sys; from mmproc import load_image; "
-        "lazy = {'av', 'decord', 'deflate', 'httpx', 'PIL', 'pillow_heif', 'simplejpeg', 'tifffile', 'torch'}; "
+        "lazy = {*'av decord deflate httpx PIL pillow_heif simplejpeg tifffile torch'.split()}; "
         "print(lazy & {*sys.modules}); load_image(sys.stdin.buffer); print(lazy & {*sys.modules})"
     )
     done = subprocess.run([sys.executable, "-c", code], input=encode(card(), "JPEG"), capture_output=True)

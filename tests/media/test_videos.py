@@ -260,12 +260,13 @@ DECORD_REFUSES = {"av1.mp4", "vp9_live.webm", "late_start.ts", "trimmed_edit_lis
 @named([*AWKWARD_CLIPS, MORE_SHAPES[2], OPEN_GOP, REFRESH, LONG.like("h264.mkv")])
 def test_decord_is_right_or_refuses(clip, tmp_path):
     pytest.importorskip("decord")
-    (tmp_path / clip.name).write_bytes(clip.data)
+    path = tmp_path / "%03d.png"  # to FFmpeg, a pattern for other files
+    path.write_bytes(clip.data)
     if clip.name in DECORD_REFUSES:
         with pytest.raises(DecodeError, match=r"decord cannot .* use video_backend='pyav'"):
-            load_video(tmp_path / clip.name, video_backend="decord")
+            load_video(path, video_backend="decord")
         return
-    for source, options in ((tmp_path / clip.name, {}), (clip.data, {"num_frames": 7})):
+    for source, options in ((path, {}), (clip.data, {"num_frames": 7})):
         video, theirs = load_video(source, video_backend="decord", **options), load_video(source, **options)
         assert read_numbers(video.frames) == read_numbers(theirs.frames)
         assert np.array_equal(video.timestamps, theirs.timestamps)
