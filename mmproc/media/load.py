@@ -13,15 +13,19 @@ from numpy.typing import NDArray
 from mmproc.errors import OptionError, located
 from mmproc.limits import Limits
 from mmproc.media.arrays import Pixels
+from mmproc.media.formats import HEAD_BYTES, identify
 from mmproc.media.image import open_image
 from mmproc.media.options import WHITE, DecodeOptions, check_number
 from mmproc.media.policy import MediaPolicy
 from mmproc.media.resolve import open_source
+from mmproc.media.sources import Encoded, Source
 from mmproc.media.timing import Timing
 from mmproc.media.video import open_video
 
 _Settings = TypeVar("_Settings", Limits, MediaPolicy)
 _EPSILON = 1e-6  # seconds
+_LONG_FILE = 1 << 26  # bytes
+_ADVICE = "take fewer with fps or num_frames"
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,17 +106,33 @@ def load_video(
             source_fps, fps = fps, None
         if fps is not None and num_frames is not None:
             raise OptionError("give fps or num_frames, not both")
+        if fps is num_frames is start_time is end_time is None:
+            _refuse_a_whole_film(opened, limits)
         reader = open_video(opened, options, limits, source_fps, timestamps)
         width, height = reader.size
         with located(opened.name):
             indices = _choose(reader.timing, fps, num_frames, start_time, end_time, limits)
-            what = f"too many decoded bytes in {len(indices):,} frames; take fewer with fps or num_frames"
+            what = f"too many decoded bytes in {len(indices):,} frames; {_ADVICE}"
             limits.check("max_decoded_bytes", len(indices) * height * width * 3, what)
         with opened.reading():
             frames = np.empty((len(indices), height, width, 3), np.uint8)
         for slot, frame in enumerate(reader.frames(indices, threads=num_threads or _cores())):
             frames[slot] = frame
     return Video(frames, reader.times[indices], reader.duration, reader.fps)
+
+
+def _refuse_a_whole_film(source: Source, limits: Limits) -> None:
+    """Timing a long file that has no index reads all of it, and its opening is enough to refuse it."""
+    if isinstance(source, Encoded) and source.size > _LONG_FILE:
+        from mmproc.media.track import count_opening
+
+        with source.reading():
+            with source.open() as file:
+                if identify(file.read(HEAD_BYTES)) == "WebP":
+                    return
+            count, size = count_opening(source, limits)
+            limits.check("max_frames", count, f"too many frames in the opening alone; {_ADVICE}")
+            limits.check("max_decoded_bytes", size, f"too many decoded bytes in the opening alone; {_ADVICE}")
 
 
 def _choose(
@@ -132,7 +152,7 @@ def _choose(
     first = min(int(np.searchsorted(times, start - _EPSILON)), stop - 1)
     if fps is not None and not (timing.constant_rate and fps >= timing.fps):
         count = max(int(min((end - start) * fps, 1e18) + _EPSILON), 1)
-    limits.check("max_frames", count or stop - first, "too many frames; take fewer with fps or num_frames")
+    limits.check("max_frames", count or stop - first, f"too many frames; {_ADVICE}")
     if count is None:
         return np.arange(first, stop)
     if timing.constant_rate:

@@ -29,11 +29,13 @@ class PyAVReader(VideoReader):
 
     def _decode(self, indices: list[int], size: Size | None, threads: int) -> Generator[Pixels]:
         track, shrinker, converter = self._track, VideoReformatter(), VideoReformatter()
+        if size and size[0] * size[1] >= self.size[0] * self.size[1]:
+            size = None  # enlarging in YUV is no quicker than doing it exactly
         stored_size = turned(size or self.size, track.orientation)
         with closing(decode_frames(self._source, track, indices, self._limits, threads)) as frames:
             for frame in frames:
                 if size and frame.format.name.startswith("yuv"):  # as one step it would be slower than exact
-                    frame = shrinker.reformat(frame, *stored_size, interpolation="BICUBIC", threads=1)
+                    frame = shrinker.reformat(frame, *stored_size, interpolation="BILINEAR", threads=1)
                 yield upright(self._convert(frame, stored_size, converter), track.orientation)
 
     def _convert(self, frame: av.VideoFrame, size: Size, reformatter: VideoReformatter) -> Pixels:

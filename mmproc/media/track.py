@@ -73,6 +73,18 @@ def read_track(source: Encoded, limits: Limits) -> Track:
             return tracks[0]
 
 
+def count_opening(source: Encoded, limits: Limits) -> tuple[int, int]:
+    """The frames in a film and their RGB bytes, counted only until one of those is past its limit."""
+    with open_container(source, limits) as container:
+        stream, count = video_streams(container)[0], 0
+        frame_bytes = 3 * int(stream.width * min(stream.sample_aspect_ratio or 1, 1)) * stream.height
+        for packet in demux(container, stream):
+            count += not packet.is_discard
+            if count > limits.max_frames or count * frame_bytes > limits.max_decoded_bytes:
+                break
+    return count, count * frame_bytes
+
+
 def _read_stream(source: Encoded, container: InputContainer, stream: VideoStream, limits: Limits) -> Track:
     _check_headers(source, stream, limits)
     demuxer, packets, watcher = demuxer_name(container), demux(container, stream), _FirstFrame(stream, limits)

@@ -123,6 +123,15 @@ def test_a_two_hour_film_is_within_the_defaults(tmp_path, processor):
         load_video(path)
 
 
+def test_a_long_file_taken_whole_is_refused_from_its_opening(monkeypatch):
+    monkeypatch.setattr("mmproc.media.load._LONG_FILE", 0)
+    assert len(load_video(LIVE.data, limits=Limits(max_frames=40)).frames) == 40
+    with pytest.raises(LimitError, match=r"opening alone.*got 6, limit is 5"):
+        load_video(LIVE.data, limits=Limits(max_frames=5))
+    with pytest.raises(LimitError, match=r"opening alone.*max_decoded_bytes"):
+        load_video(LIVE.data, limits=Limits(max_decoded_bytes=1 << 20))
+
+
 CAPPED = """
 import json, resource, sys
 resource.setrlimit(resource.RLIMIT_AS, (2 << 30, 2 << 30))
