@@ -132,6 +132,7 @@ def on_gpu(settings: Settings) -> tuple[str, Peers, list[Workload]]:
     with torch.device("cuda"):
         model = transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16)
     model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each length, which slows transformers
     random = np.random.default_rng(0)
 
     def sizes(count: int) -> list[list[int]]:

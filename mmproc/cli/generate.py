@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -25,6 +25,13 @@ def generate(
     image: options.Images = None,
     video: options.Videos = None,
     system: options.System = None,
+    chat_template_kwargs: Annotated[
+        str, typer.Option(metavar="JSON", help='Such as {"enable_thinking": false}.', show_default=False)
+    ] = "{}",
+    overflow: Annotated[
+        Literal["error", "shrink"],
+        typer.Option(help="What to do with a prompt that is too long for the model."),
+    ] = "error",
     device: Device = None,
     dtype: Dtype = None,
     mm_processor_kwargs: options.MmProcessorKwargs = None,
@@ -44,7 +51,14 @@ def generate(
     settings = options.processor_options(mm_processor_kwargs, limit_mm_per_prompt, cache)
     processor = MultiModalProcessor.from_pretrained(model, **settings)
     messages = options.conversation(prompt, image, video, system)
-    inputs = processor(messages, max_model_len=processor.context_length)
+    inputs = processor(
+        messages,
+        chat_template_kwargs=options.json_object("--chat-template-kwargs", chat_template_kwargs),
+        max_model_len=processor.context_length,
+        overflow=overflow,
+    )
+    for change in inputs.changes:
+        print(f"note: {change}", file=sys.stderr)
 
     from mmproc.generation.engine import Engine
 

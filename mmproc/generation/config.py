@@ -143,19 +143,23 @@ class GenerationConfig:
             elif top:
                 raise OptionError(f"top_logprobs={top!r} needs logprobs to be true")
         shapes_draws = options.keys() & {"temperature", "top_p", "top_k", "min_p"}
-        if shapes_draws and "decode_strategy" not in options and options.get("num_beams", 1) == 1:
+        draws = shapes_draws or options.get("num_return_sequences", 1) != 1
+        if draws and "decode_strategy" not in options and options.get("num_beams", 1) == 1:
             options.setdefault("do_sample", True)
         return cls.from_dict(options, True) if return_unused else cls.from_dict(options)
 
     @classmethod
     def from_model_config(cls, model_config: Any) -> Self:
-        """The generation options in a model's config (a dict, or transformers' object) and its text part."""
+        """The generation options in a model's config (a dict, or transformers' object) and its text part.
+
+        A `seed` there is the training's, and is left out.
+        """
         outer = _mapping(model_config.to_dict() if hasattr(model_config, "to_dict") else model_config)
         found = {
             name: value
             for part in (outer.get("text_config") or {}, outer)
             for name, value in part.items()
-            if name in rules.TYPES and value not in (None, _BOILERPLATE.get(name))
+            if name in rules.TYPES and name != "seed" and value not in (None, _BOILERPLATE.get(name))
         }
         return cls()._over(_checked(found))
 

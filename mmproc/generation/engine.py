@@ -6,6 +6,7 @@ import itertools
 import logging
 import os
 import threading
+import uuid
 from collections import deque
 from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -23,7 +24,7 @@ from mmproc.generation.prompt import Prompt
 from mmproc.generation.request import Language, Request, width
 from mmproc.generation.results import GenerationResult, StepOutput
 from mmproc.generation.runner import Runner
-from mmproc.generation.settings import Settings, layered
+from mmproc.generation.settings import Settings, layered, require_config
 from mmproc.inputs import ModelInputs
 from mmproc.processor import MultiModalProcessor
 
@@ -86,7 +87,6 @@ class Engine:
         self._requests: dict[Hashable, tuple[Request, _Outbox]] = {}
         self._outbox = _Outbox()  # of the requests that came through `add_request`
         self._aborted: deque[Request] = deque()
-        self._ids = itertools.count()
         self._lock = threading.Lock()
         self._next_in_line = threading.Lock()  # or a thread that steps in a loop would always win `_lock`
 
@@ -198,6 +198,8 @@ class Engine:
             raise RequestError("generate takes a list of conversations; for one, pass [messages]")
         if not isinstance(config, list | tuple):
             config = [config] * len(prompts)  # type: ignore[list-item]
+        for each in config:  # not one conversation's fault
+            require_config(each)
         if len(config) != len(prompts):
             raise OptionError(f"got {len(config)} configs for {len(prompts)} conversations")
 
@@ -288,7 +290,7 @@ class Engine:
                 f"{width(config)} sequences of this prompt need a larger kv_cache_tokens"
             )
         settings = Settings(config, self.processor.tokenizer, vocab_size, prompt.length, room)
-        name = f"request-{next(self._ids)}" if name is None else name
+        name = uuid.uuid4().hex if name is None else name
         return Request(name, prompt, settings, self._language, self._prefix_cache)
 
     def _add(self, request: Request, outbox: _Outbox) -> None:

@@ -12,6 +12,7 @@ from mmproc.generation.request import Request
 from mmproc.generation.results import GenerationResult, StepOutput
 from mmproc.generation.runner import Runner
 from mmproc.generation.scheduler import Plan, Scheduler
+from mmproc.generation.sequence import Choice
 
 _FEWEST_TOKENS = 16  # a smaller step would save no memory
 _LAST_TRIES = 3
@@ -42,17 +43,20 @@ class Loop:
         if not plan.chunks:
             return
         try:
-            choices = iter(self.runner.run(plan))
-        except BaseException as error:
+            choices = self.runner.run(plan)
+            self.scheduler.commit(plan)
+            yield from self._record(plan, iter(choices))
+        except BaseException as error:  # after an interrupt too, the engine stays fit for use
             self.scheduler.roll_back(plan)
             if not isinstance(error, Exception):
                 raise
             if failure := self._back_off(plan, error):
                 self._reset()
                 yield self._fail(plan.chunks[0].request, failure)
-            return
-        self.scheduler.commit(plan)
-        self._recover()
+        else:
+            self._recover()
+
+    def _record(self, plan: Plan, choices: Iterator[list[Choice]]) -> Iterator[StepOutput]:
         for request in plan.ready:
             before = request.live
             request.features.clear()

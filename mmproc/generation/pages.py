@@ -59,6 +59,6 @@ class PagePool:
         return True
 
     def withdraw(self, page: int) -> None:
-        """Undo `publish` for a page that is not in `cached`."""
+        """Let nobody find this page any more."""
         if page in self._keys:
             del self._pages[self._keys.pop(page)]

@@ -55,6 +55,8 @@ class Language:
             raise OptionError("reasoning_max_tokens needs a reasoning_parser, and this engine has none")
         if self._reasoning and (budget is not None or matcher):
             opened = self._opens_thought(prompt)
+            if budget is None:  # or the thought could leave no room for the formatted answer
+                budget = settings.max_new_tokens // 2
             closing = self._tokenizer.encode((config.reasoning_closing or "") + self._reasoning.end)
             if opened or not matcher:  # under a format, the model cannot open a thought itself
                 thought = Thought(self._reasoning, self._vocabulary, budget, tuple(closing), opened)

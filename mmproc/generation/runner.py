@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from mmproc.errors import GenerationError
 from mmproc.generation import accelerate
@@ -25,6 +27,9 @@ from mmproc.inputs import Ints
 from mmproc.models import ModelAdapter
 from mmproc.models.tensors import upload
 
+# Not cuDNN's, which plans anew for each shape, and every step has another.
+_ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
 
 class Runner:
     """Owns all that the engine keeps on the device."""
@@ -39,28 +44,31 @@ class Runner:
         self.accelerations: list[str] = []
         use_attention(adapter.decoder.config, "mmproc_paged", paged_attention)
 
-        with self._on_device(), torch.inference_mode():
+        with self._inference():
             if on_gpu and options.accelerate:
                 self.attention = accelerate.choose_attention(adapter)
                 if accelerate.pack_vision_attention(adapter):
                     self.accelerations.append("packed_vision")
                 self.accelerations += [kind for kind in SWAPS if swap_layers(adapter, kind)]
-            free = free_memory(adapter.device)
-            vision_bytes = options.vision_cache_bytes
-            self.vision = VisionCache(
-                adapter,
-                min(free // 16, 2 << 30 if on_gpu else 256 << 20) if vision_bytes is None else vision_bytes,
+            # What is left is for activations. On the host it is also for the user's other work.
+            free, vision_bytes = free_memory(adapter.device), options.vision_cache_bytes
+            kv_share, kv_tokens, most_vision = (
+                (0.6, 1 << 22, 2 << 30) if on_gpu else (0.3, 1 << 15, 256 << 20)
             )
-            # The rest is for activations. Host memory is shared with the user's other work, so it takes less.
-            share, most = (0.6, 1 << 22) if on_gpu else (0.3, 1 << 15)
-            self._allocate(options.kv_cache_tokens, int(free * share), max(most, context_length))
+            if vision_bytes is None:
+                vision_bytes = min(free // 16, most_vision)
+            self.vision = VisionCache(adapter, vision_bytes)
+            self._allocate(options.kv_cache_tokens, int(free * kv_share), max(kv_tokens, context_length))
             if self.attention is not accelerate.PORTABLE:
                 self.accelerations.append(f"{self.attention.name}_attention")
-                max_pages = -(-context_length // self.attention.page_size)
-                graphs = DecodeGraphs(adapter, self.kv, self.attention.kernel, self.max_seqs, max_pages)
-                if accelerate.passes("CUDA graph capture", graphs.capture):
-                    self.graphs = graphs
-                    self.accelerations.append("cuda_graphs")
+                self._capture(context_length)
+
+    def _capture(self, context_length: int) -> None:
+        max_pages = -(-context_length // self.attention.page_size)
+        graphs = DecodeGraphs(self.adapter, self.kv, self.attention.kernel, self.max_seqs, max_pages)
+        if accelerate.passes("CUDA graph capture", graphs.capture):
+            self.graphs = graphs
+            self.accelerations.append("cuda_graphs")
 
     def _allocate(self, tokens: int | None, max_bytes: int, max_tokens: int) -> None:
         adapter, size = self.adapter, self.attention.page_size
@@ -79,15 +87,20 @@ class Runner:
                 "give a smaller kv_cache_tokens"
             ) from None
 
-    def _on_device(self) -> AbstractContextManager[Any]:
-        """Triton and CUDA graphs use the thread's current GPU, whichever one the tensors are on."""
-        device = self.adapter.device
-        return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+    @contextmanager
+    def _inference(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(torch.inference_mode())
+            if self.adapter.device.type == "cuda":
+                # Triton and CUDA graphs use the thread's current GPU, whichever one the tensors are on.
+                stack.enter_context(torch.cuda.device(self.adapter.device))
+                stack.enter_context(sdpa_kernel(_ATTENTION_BACKENDS))
+            yield
 
     def run(self, plan: Plan) -> list[list[Choice]]:
         """The choices for each live sequence of `plan.ready`, in order."""
         device, chunks = self.adapter.device, plan.chunks
-        with self._on_device(), torch.inference_mode():
+        with self._inference():
             if plan.copies:
                 sources, targets = upload(plan.copies, device).T
                 self.kv[:, :, targets] = self.kv[:, :, sources]

@@ -142,7 +142,7 @@ def _sample(logits: Tensor, sequences: list[Sequence]) -> Tensor:
     device, vocab_size = logits.device, logits.shape[1]
     configs = [sequence.settings.config for sequence in sequences]
     top_ks = [c.top_k if c.top_k and 0 < c.top_k < vocab_size else vocab_size for c in configs]
-    options = [(max(c.temperature or 1, 1e-30), c.top_p or 1, c.min_p or 0) for c in configs]
+    options = [(min(max(c.temperature or 1, 1e-30), 1e30), c.top_p or 1, c.min_p or 0) for c in configs]
     temperature, top_p, min_p = upload(options, device, "float32").T[..., None]
     weights = logits.div_(temperature).exp_()  # the likeliest token has weight 1
 

@@ -33,7 +33,7 @@ class Thought:
 
     tags: ReasoningParser
     vocabulary: Vocabulary
-    budget: int | None
+    budget: int
     closing_ids: tuple[int, ...]
     is_open: bool
     is_over: bool = False
@@ -49,7 +49,7 @@ class Thought:
 
     def forced(self) -> tuple[int, ...]:
         """The closing's next token, once the budget is spent."""
-        if not self.is_open or self.budget is None or self.length < self.budget:
+        if not self.is_open or self.length < self.budget:
             return ()
         return self.closing_ids[self.length - self.budget :][:1]
 

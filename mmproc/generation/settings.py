@@ -14,12 +14,15 @@ if TYPE_CHECKING:
     from mmproc.tokenizer import Tokenizer
 
 
+def require_config(config: object) -> GenerationConfig:
+    if not isinstance(config, GenerationConfig | None):
+        raise OptionError(f"config must be a GenerationConfig, got {type(config).__name__}")
+    return config or GenerationConfig()
+
+
 def layered(config: GenerationConfig | None, defaults: GenerationConfig) -> GenerationConfig:
     """`config` over the checkpoint's `defaults`, with what only the two together can show checked."""
-    if config is None:
-        config = GenerationConfig()
-    if not isinstance(config, GenerationConfig):
-        raise OptionError(f"config must be a GenerationConfig, got {type(config).__name__}")
+    config = require_config(config)
     merged = config.with_defaults(defaults)
     own, whole = vars(config), vars(merged)
     if rules.strategy(whole) is None:

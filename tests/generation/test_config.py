@@ -128,6 +128,7 @@ def test_an_openai_body():
     )
     assert unused == {"user": "u"}
     assert GenerationConfig.from_openai({"temperature": 0, "top_p": 1}).decode_strategy == "greedy_search"
+    assert GenerationConfig.from_openai({"n": 2}).decode_strategy == "sampling"
     with pytest.raises(OptionError, match="contradicts"):
         GenerationConfig.from_openai({**body, "max_tokens": 6})
     with pytest.raises(OptionError, match="needs logprobs"):

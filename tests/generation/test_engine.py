@@ -93,7 +93,7 @@ def test_churn_loses_no_page_and_changes_no_answer(seed):
         if rng.random() < 0.2:
             request = rng.choice(prompts(QWEN)), rng.choice(configs)
             asked[engine.add_request(*request)] = request
-        if rng.random() < 0.07 and (unfinished := sorted(asked.keys() - results.keys())):
+        if rng.random() < 0.07 and (unfinished := [name for name in asked if name not in results]):
             aborted.add(victim := rng.choice(unfinished))
             engine.abort(victim)
         results |= {output.request_id: output.result for output in engine.step() if output.result}
@@ -122,7 +122,6 @@ def test_a_bad_request_fails_alone(caplog):
         (replace(good, items=(replace(item, key="cut", pixels=item.pixels[:, :9]),)), SHORT, GenerationError),
         (good, SHORT.update(stop_token_ids=[10**6]), OptionError),
         (good, GenerationConfig(max_length=3), ContextLengthError),
-        (good, {"max_new_tokens": 3}, OptionError),
         (good, SHORT.update(bad_words_ids=[[i] for i in range(704)], eos_token_id=[]), GenerationError),
     ]
     first, *failed, last = engine.generate(
@@ -274,7 +273,11 @@ def test_a_bad_option_is_named(options):
         new_engine(**options)
 
 
-def test_one_conversation_is_not_a_list_of_them():
+def test_a_mistake_in_the_call_itself_raises():
+    with pytest.raises(OptionError, match="must be a GenerationConfig"):
+        shared_engine().generate([chat("Hello")], {"max_new_tokens": 3})
+    with pytest.raises(OptionError, match="2 configs for 1"):
+        shared_engine().generate([chat("Hello")], [SHORT, SHORT])
     with pytest.raises(RequestError, match=r"pass \[messages\]"):
         shared_engine().generate(chat("Hello"))
     assert shared_engine().generate([]) == []

@@ -102,7 +102,8 @@ def test_the_makers_configs(real_configs, name):
     inputs = engine.processor(chats(name)[-1])
     expected = reference_tokens(folder, inputs, max_new_tokens=8, do_sample=False)
     assert answer(engine, inputs, max_new_tokens=8, do_sample=False).token_ids == expected
-    assert answer(engine, inputs, max_new_tokens=8, response_format={"type": "json_object"}).text[0] == "{"
+    formatted = answer(engine, inputs, max_new_tokens=8, response_format={"type": "json_object"})
+    assert formatted.content.startswith("{")
 
 
 def test_ernies_maker_layout_is_refused_with_what_to_load(real_configs):
