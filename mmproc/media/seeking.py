@@ -156,7 +156,7 @@ class _Decoder:
         last: tuple[int, av.VideoFrame] | None = None
         try:
             for index, frame in self.count(run, frames) if self.track.counted else self.look_up(frames):
-                if frame.is_corrupt:
+                if frame.is_corrupt or (last and index < last[0]):
                     raise self.damaged(index, sure=careful and last is not None)
                 self.limits.check_frame_pixels(frame.width, frame.height)
                 while wanted and wanted[0] <= index:

@@ -246,7 +246,7 @@ def test_one_reader_serves_several_threads():
 
 @named([PLAIN, *MORE_SHAPES[:1], *AWKWARD_CLIPS[3:4]])
 def test_fast_decode_keeps_tokens_turn_and_colour(clip, processor):
-    messages = ask(clip.data, kind="video")
+    messages = ask(clip.data, kind="video", max_pixels=168 * 84)
     exact, fast = processor()(messages), processor(fast_decode=True)(messages)
     assert np.array_equal(exact.input_ids, fast.input_ids)
     assert read_numbers(fast.items[0].pixels) == read_numbers(exact.items[0].pixels)
