@@ -79,11 +79,9 @@ def run_batch(
                 tally(job.summary, answer)
             else:
                 job.ledger.append(row, {"response": answer})
-                usage = answer["body"]["usage"]
+                usage, choices = answer["body"]["usage"], answer["body"]["choices"]
                 tally(job.summary, None, usage["prompt_tokens"], usage["completion_tokens"])
-                job.summary.cut_short += any(
-                    c["finish_reason"] == "length" for c in answer["body"]["choices"]
-                )
+                job.summary.cut_short += any(choice["finish_reason"] == "length" for choice in choices)
         return job.summary
 
 

@@ -14,6 +14,7 @@ from mmproc.batch.requests import parse_row
 from mmproc.cache import MemoryCache
 from mmproc.errors import MissingDependencyError, OptionError
 from mmproc.generation.config import GenerationConfig
+from mmproc.generation.grammar import check_response_format
 from mmproc.inputs import ModelInputs
 from mmproc.media import MediaPolicy
 from mmproc.processor import MultiModalProcessor
@@ -44,6 +45,7 @@ class Preparer:
     def __init__(
         self, model: str | os.PathLike[str], options: Options, base_dir: Path, count_only: bool = False
     ) -> None:
+        _check_schema(options.config)  # or every row would fail
         policy = options.processor.get("media_policy", MediaPolicy())
         if isinstance(policy, MediaPolicy) and policy.base_dir is None:
             policy = replace(policy, base_dir=base_dir)
@@ -69,9 +71,10 @@ class Preparer:
         if not self._count_only:
             inputs = self.processor(messages, **call)
             return Prepared(len(inputs), config, inputs)
-        if config.response_format:
-            with suppress(MissingDependencyError):  # the base install has no grammar library
-                from mmproc.generation.grammar import check_response_format
-
-                check_response_format(config.response_format)
+        _check_schema(config)
         return Prepared(self.processor.count_tokens(messages, **call), config)
+
+
+def _check_schema(config: GenerationConfig) -> None:
+    with suppress(MissingDependencyError):  # the base install has no grammar library
+        check_response_format(config.response_format)

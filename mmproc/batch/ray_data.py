@@ -18,7 +18,7 @@ from mmproc.batch.preparing import Prepared, Preparer
 from mmproc.batch.requests import PROMPT_FIELDS
 from mmproc.batch.sources import Row
 from mmproc.batch.worker import Worker
-from mmproc.errors import MissingDependencyError, OptionError
+from mmproc.errors import MissingDependencyError, MMProcError, OptionError
 from mmproc.generation.config import GenerationConfig
 
 try:
@@ -129,11 +129,17 @@ class Generate:
     ) -> None:
         if loading["device"] == "cpu":  # Ray would hold torch to one thread
             os.environ["OMP_NUM_THREADS"] = threads or str(available_cores())
-        self._answerer = Answerer[object](model, loading)
+        self._refusal: MMProcError | None = None
+        try:
+            self._answerer = Answerer[object](model, loading)
+        except MMProcError as error:  # raised from a call; from here, Ray would also print its traceback
+            self._refusal = error
         self._config = config
         self._answers: dict[object, Answer | Failure] = {}
 
     async def __call__(self, table: pa.Table) -> pa.Table:
+        if self._refusal:
+            raise self._refusal
         answerer = self._answerer
         keys, waits = [object() for _ in range(len(table))], []
         for key, data, code, message in zip(

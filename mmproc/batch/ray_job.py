@@ -8,6 +8,7 @@ import logging
 import os
 import pickle
 import re
+import socket
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -39,8 +40,6 @@ def connected(address: bool | str) -> Iterator[None]:
         return
     quiet = {"logging_level": logging.ERROR, "log_to_driver": False}
     with ExitStack() as stack:
-        # Ray's core prints a traceback for a failure that is reported here in one line.
-        stack.enter_context(patch.dict(os.environ, {"RAY_BACKEND_LOG_LEVEL": "fatal"} | dict(os.environ)))
         stack.callback(ray.shutdown)
         try:
             if address in (True, "local"):
@@ -53,8 +52,11 @@ def connected(address: bool | str) -> Iterator[None]:
                 with patch("ray._private.node.Node.start_api_server", _no_api_server):
                     ray.init("local", include_dashboard=False, **quiet)
             else:
+                host, _, port = str(address).rpartition("//")[2].rpartition(":")
+                if port.isdigit():  # Ray would keep trying a mistyped address for many minutes
+                    socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
                 ray.init(address, **quiet)
-        except (OSError, RuntimeError, ValueError) as error:
+        except (OSError, OverflowError, RuntimeError, ValueError) as error:
             raise BatchError(
                 f"cannot connect to Ray ({'local' if address is True else address}): {error}"
             ) from None
@@ -106,8 +108,7 @@ def answer_on_ray(
                 override_num_blocks=len(spool.offsets),
                 compute=ray.data.TaskPoolStrategy(size=1),
                 num_cpus=0,
-                memory=2
-                ** 20,  # unlike the next stage's needs, or Ray would fuse them and tie both to this node
+                memory=2**20,  # keeps Ray from fusing this with the next stage, and tying that to this node
                 label_selector={"ray.io/node-id": ray.get_runtime_context().get_node_id()},
             )
             given["media_policy"] = preparer.media_policy
@@ -155,7 +156,6 @@ def _as_refusal() -> Iterator[None]:
     try:
         yield
     except ray.exceptions.RayError as error:
-        refusal = re.search(
-            r"^mmproc\.errors\.\w+: (.*)", str(error), re.MULTILINE
-        )  # it comes as a traceback
+        # An actor's refusal arrives as the text of a traceback.
+        refusal = re.search(r"^mmproc\.errors\.\w+: (.*)", str(error), re.MULTILINE)
         raise BatchError(refusal[1] if refusal else f"the Ray job failed: {error}") from None

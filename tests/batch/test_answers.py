@@ -195,3 +195,9 @@ def test_a_bad_option_is_refused_before_any_output(model, tmp_path, options):
     with pytest.raises(OptionError, match=next(iter(options))):
         run_batch(model, [{"prompt": "Hi"}], tmp_path / "out.jsonl", **options)
     assert not (tmp_path / "out.jsonl").exists()
+
+
+def test_a_bad_schema_for_the_whole_job_is_refused_once(model, tmp_path):
+    config = GenerationConfig(response_format=schema_format({"type": "cat"}))
+    with pytest.raises(OptionError, match="schema"):
+        run_batch(model, [{"prompt": "Hi"}], tmp_path / "out.jsonl", config)

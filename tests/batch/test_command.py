@@ -5,6 +5,7 @@ import os
 import pty
 import random
 import signal
+import tempfile
 import time
 from contextlib import suppress
 
@@ -13,7 +14,8 @@ import pytest
 from typer.testing import CliRunner
 
 from mmproc import MultiModalProcessor
-from mmproc.batch import Shards, Summary, run_batch
+from mmproc.batch import Shards, Summary, preprocess, run_batch
+from mmproc.cache import CacheClient
 from mmproc.cli.app import app
 from mmproc.errors import BatchError, OptionError
 from tests.batch import helpers
@@ -137,6 +139,19 @@ def test_a_dry_run_and_preprocessing_need_no_torch_and_no_weights(model, folder,
     assert len(Shards(folder / "shards")[0]) == tokens
     refused = run("batch", "--model", light, "-", "out.jsonl", stdin=piped, **bare)
     assert refused.returncode == 1 and "'torch' extra" in refused.stderr
+
+
+def test_workers_share_a_cache_server(model, folder):
+    with (
+        tempfile.TemporaryDirectory() as short,  # a socket's path has a small limit
+        started("cache", "serve", "--endpoint", endpoint := f"ipc://{short}/socket") as server,
+    ):
+        assert "serving" in server.stdout.readline()
+        client = CacheClient(endpoint, timeout=60)
+        preprocess(model, write_rows(folder / "in.jsonl", questions(3)), folder / "first", cache=client)
+        assert client.stats()["hits"] == 0
+        preprocess(model, folder / "in.jsonl", folder / "second", cache=client, workers=2)
+        assert client.stats()["hits"] == 3
 
 
 def test_a_terminal_gets_a_bar(model, folder):

@@ -2,6 +2,7 @@
 
 import ipaddress
 import json
+import socket
 import subprocess
 import sys
 from contextlib import suppress
@@ -10,6 +11,7 @@ import psutil
 import pytest
 
 from mmproc.batch import run_batch
+from mmproc.errors import BatchError
 from tests.batch import helpers
 from tests.batch.helpers import SHORT, answers, line_count, questions, read_output, started, wait_until
 
@@ -95,7 +97,9 @@ with open(f"{folder}/result.json", "w") as file:
 
 
 def test_the_stages_fit_in_a_pipeline_of_ones_own(model, folder, request):
-    subprocess.run([sys.executable, "-c", PIPELINE, model, folder], check=True, cwd=request.config.rootpath)
+    command = [sys.executable, "-c", PIPELINE, model, folder]
+    ran = subprocess.run(command, cwd=request.config.rootpath, capture_output=True, text=True)
+    assert ran.returncode == 0 and "Traceback" not in ran.stdout + ran.stderr, ran.stdout + ran.stderr
     answered, refusal = json.loads((folder / "result.json").read_text())
     found = {record["name"]: record for record in answered}
 
@@ -107,3 +111,11 @@ def test_the_stages_fit_in_a_pipeline_of_ones_own(model, folder, request):
     assert found["crash"]["error_code"] == "worker_crashed"
     assert not {"inputs", "messages"} & found["text"].keys()
     assert "float7" in refusal and "\n" not in refusal
+
+
+def test_an_address_with_no_cluster_is_refused(model, tmp_path):
+    with socket.socket() as ours:
+        ours.bind(("127.0.0.1", 0))  # and never listens
+        address = f"127.0.0.1:{ours.getsockname()[1]}"
+        with pytest.raises(BatchError, match=f"cannot connect to Ray .{address}.*refused"):
+            run_batch(model, [{"prompt": "Hi"}], tmp_path / "out.jsonl", ray=address)
