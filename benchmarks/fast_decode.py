@@ -38,8 +38,8 @@ def measure(checkpoint: str, request: Request, rounds: int) -> list[str]:
 
 def run(settings: Settings) -> None:
     requests = {
-        "10 s of 720p": Request(media.video(10)),
         "10 s of 720p to 0.25 MP": Request(media.video(10), QUARTER),
+        "2 s of 720p to 0.25 MP, every frame": Request(media.video(2), QUARTER, 2 * media.FPS),
         "12 MP JPEG to 1 MP": Request(media.jpeg(4000, 3000), MEGAPIXEL),
         "12 MP JPEG to 0.25 MP": Request(media.jpeg(4000, 3000), QUARTER),
         "1080p JPEG to 1 MP": Request(media.jpeg(1920, 1080), MEGAPIXEL),
