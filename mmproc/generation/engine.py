@@ -5,12 +5,10 @@ from __future__ import annotations
 import itertools
 import logging
 import os
-import threading
 import uuid
 from collections import deque
 from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +16,7 @@ import mmproc.models  # first, since it names the extra if torch is missing
 from mmproc.errors import ContextLengthError, GenerationError, MMProcError, OptionError, RequestError
 from mmproc.generation.config import GenerationConfig
 from mmproc.generation.devices import is_out_of_memory, pick_device, pick_dtype
+from mmproc.generation.dispatch import Dispatcher, Outbox
 from mmproc.generation.loop import Loop
 from mmproc.generation.options import EngineOptions
 from mmproc.generation.prompt import Prompt
@@ -32,7 +31,6 @@ if TYPE_CHECKING:
     import torch
 
 Conversation = ModelInputs | Sequence[Mapping[str, Any]]
-_Outbox = deque[StepOutput]
 _OPTION_NAMES = {option.name for option in fields(EngineOptions)}
 _log = logging.getLogger("mmproc")
 
@@ -84,11 +82,8 @@ class Engine:
         self._language = Language(
             processor.tokenizer, self._adapter.vocab_size, chosen.reasoning_parser, chosen.tool_parser
         )
-        self._requests: dict[Hashable, tuple[Request, _Outbox]] = {}
-        self._outbox = _Outbox()  # of the requests that came through `add_request`
-        self._aborted: deque[Request] = deque()
-        self._lock = threading.Lock()
-        self._next_in_line = threading.Lock()  # or a thread that steps in a loop would always win `_lock`
+        self._dispatcher = Dispatcher(self._loop)
+        self._outbox = Outbox()  # of the requests that came through `add_request`
 
     @classmethod
     def from_pretrained(
@@ -142,15 +137,12 @@ class Engine:
     @property
     def num_unfinished(self) -> int:
         """How many requests `step` has yet to return a result for."""
-        with self._turn():
-            running = sum(outbox is self._outbox for _, outbox in self._requests.values())
-            return running + sum(output.result is not None for output in self._outbox)
+        return self._dispatcher.num_unfinished(self._outbox)
 
     @property
     def wants_requests(self) -> bool:
         """Whether too few requests wait to fill the next step. Adding more only takes memory."""
-        with self._turn():
-            return self._loop.wants_requests
+        return self._dispatcher.wants_requests()
 
     def add_request(
         self,
@@ -162,24 +154,16 @@ class Engine:
     ) -> Hashable:
         """Queue messages or ready inputs for `step`, and return the id. A bad request raises here."""
         request = self._prepare(prompt, layered(config, self.defaults), processor_options, request_id)
-        self._add(request, self._outbox)
+        self._dispatcher.add(request, self._outbox)
         return request.id
 
     def step(self) -> list[StepOutput]:
         """Run the model once, and return what is new for the requests that came through `add_request`."""
-        with self._turn():
-            self._step()
-            outputs = list(self._outbox)
-            self._outbox.clear()
-            return outputs
+        return self._dispatcher.step(self._outbox)
 
     def abort(self, request_id: Hashable) -> None:
         """Drop a request and free its pages. It gives no more output. An unknown id is ignored."""
-        with self._turn():
-            if request_id in self._requests:
-                self._aborted.append(self._requests[request_id][0])
-            for output in [output for output in self._outbox if output.request_id == request_id]:
-                self._outbox.remove(output)
+        self._dispatcher.abort(request_id, self._outbox)
 
     def generate(
         self,
@@ -224,13 +208,11 @@ class Engine:
         return self._stream(self._prepare(prompt, merged, processor_options, None))
 
     def _stream(self, request: Request) -> Generator[str, None, GenerationResult]:
-        outbox = _Outbox()
+        outbox = Outbox()
         try:
-            self._add(request, outbox)
+            self._dispatcher.add(request, outbox)
             while True:
-                self._step_for(outbox)
-                while outbox:
-                    output = outbox.popleft()
+                for output in self._dispatcher.step(outbox):
                     if output.text:
                         yield output.text
                     if output.result and output.result.error:
@@ -238,12 +220,12 @@ class Engine:
                     if output.result:
                         return output.result
         finally:
-            self._drop([request])
+            self._dispatcher.drop([request])
 
     def _run(self, prepare: Callable[[int], Request], count: int) -> Iterator[tuple[int, GenerationResult]]:
         """Step while threads prepare a bounded number of requests ahead."""
         workers = min(8, max(1, (os.cpu_count() or 1) // 2))
-        pool, outbox = ThreadPoolExecutor(workers, "mmproc-prepare"), _Outbox()
+        pool, outbox = ThreadPoolExecutor(workers, "mmproc-prepare"), Outbox()
         pending = ((index, pool.submit(prepare, index)) for index in range(count))
         ahead: deque[tuple[int, Future[Request]]] = deque(itertools.islice(pending, 8 * workers))
         active: dict[Hashable, tuple[int, Request]] = {}
@@ -258,14 +240,12 @@ class Engine:
                         yield index, GenerationResult.failure(None, error)
                     else:
                         active[request.id] = index, request
-                        self._add(request, outbox)
-                if active:
-                    self._step_for(outbox)
-                while outbox:
-                    if result := outbox.popleft().result:
+                        self._dispatcher.add(request, outbox)
+                for output in self._dispatcher.step(outbox) if active else ():
+                    if result := output.result:
                         yield active.pop(result.request_id)[0], result
         finally:
-            self._drop(request for _, request in active.values())
+            self._dispatcher.drop(request for _, request in active.values())
             pool.shutdown(cancel_futures=True)
 
     def _prepare(
@@ -292,46 +272,3 @@ class Engine:
         settings = Settings(config, self.processor.tokenizer, vocab_size, prompt.length, room)
         name = uuid.uuid4().hex if name is None else name
         return Request(name, prompt, settings, self._language, self._prefix_cache)
-
-    def _add(self, request: Request, outbox: _Outbox) -> None:
-        with self._turn():
-            if request.id in self._requests:
-                raise RequestError(f"request id {request.id!r} is in use")
-            self._requests[request.id] = request, outbox
-            self._loop.scheduler.waiting.append(request)
-
-    def _step_for(self, outbox: _Outbox) -> None:
-        with self._turn():
-            if not outbox:  # another caller's step may have filled it
-                self._step()
-
-    def _step(self) -> None:
-        for output in self._loop.step():
-            self._requests[output.request_id][1].append(output)
-            if output.result:
-                del self._requests[output.request_id]
-
-    def _drop(self, requests: Iterable[Request]) -> None:
-        """Never waits: the garbage collector can close a stream in the middle of this thread's own step."""
-        self._aborted.extend(requests)
-        if self._lock.acquire(blocking=False):
-            self._end_turn()
-
-    @contextmanager
-    def _turn(self) -> Iterator[None]:
-        with self._next_in_line:
-            self._lock.acquire()
-        try:
-            yield
-        finally:
-            self._end_turn()
-
-    def _end_turn(self) -> None:
-        try:
-            while self._aborted:
-                request = self._aborted.popleft()
-                if self._requests.get(request.id, (None,))[0] is request:
-                    del self._requests[request.id]
-                    self._loop.scheduler.remove(request)
-        finally:
-            self._lock.release()

@@ -87,6 +87,13 @@ def answer(engine, prompt, **options):
     return result
 
 
+def finish(engine):
+    results = {}
+    while engine.num_unfinished:
+        results |= {output.request_id: output.result for output in engine.step() if output.result}
+    return results
+
+
 def all_tokens(results):
     assert [result.error for result in results] == [None] * len(results)
     return [[output.token_ids for output in result.outputs] for result in results]

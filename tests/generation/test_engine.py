@@ -19,6 +19,7 @@ from tests.generation.support import (
     answer,
     assert_idle,
     chat,
+    finish,
     image,
     new_engine,
     prompts,
@@ -27,13 +28,6 @@ from tests.generation.support import (
 
 SHORT = GenerationConfig(max_new_tokens=8, ignore_eos=True)
 LONG = SHORT.update(max_new_tokens=500)
-
-
-def finish(engine):
-    results = {}
-    while engine.num_unfinished:
-        results |= {output.request_id: output.result for output in engine.step() if output.result}
-    return results
 
 
 def watch(engine, fault=lambda input_ids: None):

@@ -19,6 +19,7 @@ from tests.generation.support import (
     assert_idle,
     chat,
     chats,
+    finish,
     image,
     new_engine,
     prompts,
@@ -45,9 +46,8 @@ def test_a_batch_gives_transformers_tokens(checkpoint, name, options):
 @every_family
 def test_beams_give_transformers_tokens_and_scores(checkpoint, name):
     options = {"max_new_tokens": 8, "num_beams": 3, "num_return_sequences": 2}
-    chosen = prompts(name)
-    results = shared_engine(name).generate(chosen, GenerationConfig(**options))
-    for inputs, result in zip(chosen, results, strict=True):
+    results = shared_engine(name).generate(prompts(name), GenerationConfig(**options))
+    for inputs, result in zip(prompts(name), results, strict=True):
         expected = reference_output(checkpoint(name), inputs, output_scores=True, **options)
         for output, tokens, score in zip(
             result.outputs, expected.sequences, expected.sequences_scores, strict=True
@@ -65,12 +65,18 @@ def test_batching_caches_chunks_and_preemption_change_nothing(name):
     ]
     inputs = prompts(name) * 2
     configs = [kinds[(i + i // 6) % 3] for i in range(len(inputs))]
+    pool = max(map(len, inputs)) + 96
+    for seed in (1, 2):  # two answers that start together and cannot both fit the pool
+        inputs.insert(0, prompts(name)[0])
+        configs.insert(0, kinds[0].update(max_new_tokens=pool // 2, do_sample=True, seed=seed))
     plain = new_engine(name, prefix_cache=False, vision_cache_bytes=0, max_num_seqs=1)
     expected = all_tokens(plain.generate(inputs, configs))
     assert all_tokens(shared_engine(name).generate(inputs, configs)) == expected
 
-    tight = new_engine(name, kv_cache_tokens=max(map(len, inputs)) + 112, max_step_tokens=23)
-    assert all_tokens(tight.generate(inputs, configs)) == expected
+    tight = new_engine(name, kv_cache_tokens=pool, max_step_tokens=23)
+    names = list(map(tight.add_request, inputs, configs))
+    results = finish(tight)
+    assert all_tokens([results[each] for each in names]) == expected
     assert tight.info.preemptions > 0
     assert_idle(tight)
 
