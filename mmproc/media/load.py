@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -15,7 +14,7 @@ from mmproc.limits import Limits
 from mmproc.media.arrays import Pixels
 from mmproc.media.formats import HEAD_BYTES, identify
 from mmproc.media.image import open_image
-from mmproc.media.options import WHITE, DecodeOptions, check_number
+from mmproc.media.options import WHITE, DecodeOptions, available_cores, check_number
 from mmproc.media.policy import MediaPolicy
 from mmproc.media.resolve import open_source
 from mmproc.media.sources import Encoded, Source
@@ -116,7 +115,7 @@ def load_video(
             limits.check("max_decoded_bytes", len(indices) * height * width * 3, what)
         with opened.reading():
             frames = np.empty((len(indices), height, width, 3), np.uint8)
-        for slot, frame in enumerate(reader.frames(indices, threads=num_threads or _cores())):
+        for slot, frame in enumerate(reader.frames(indices, threads=num_threads or available_cores())):
             frames[slot] = frame
     return Video(frames, reader.times[indices], reader.duration, reader.fps)
 
@@ -165,7 +164,3 @@ def _or_default(name: str, value: _Settings | None, kind: type[_Settings]) -> _S
     if value is not None and not isinstance(value, kind):
         raise OptionError(f"{name} must be a {kind.__name__}, got {type(value).__name__}")
     return value or kind()
-
-
-def _cores() -> int:
-    return min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, 16)

@@ -18,11 +18,13 @@ from av.video.frame import PictureType
 from mmproc.errors import DecodeError
 from mmproc.limits import Limits
 from mmproc.media.container import decoder_options, open_container
+from mmproc.media.options import available_cores
 from mmproc.media.packets import Integers, Keyframe, demux
 from mmproc.media.sources import Encoded
 from mmproc.media.track import Track
 
 _MAX_REORDER = 16  # frames by which H.264 and HEVC may show a frame away from where it is stored
+_MAX_THREADS = 16  # FFmpeg advises no more
 _SEEK_BEYOND = 64  # packets; a shorter gap is read through
 
 
@@ -96,6 +98,11 @@ def _can_skip(codec: VideoCodecContext) -> bool:
     return codec.name in ("h264", "mpeg2video")
 
 
+def _decoder_threads(cores: int) -> int:
+    """Frame threads mostly wait on each other, so filling every core takes several threads for each."""
+    return min(3 * cores if 1 < available_cores() <= cores else cores, _MAX_THREADS)
+
+
 class _Decoder:
     def __init__(self, source: Encoded, track: Track, limits: Limits, threads: int, started: float) -> None:
         self.source, self.track, self.limits = source, track, limits
@@ -115,8 +122,7 @@ class _Decoder:
         self.stream = next(s for s in self.container.streams.video if s.index == self.track.stream_index)
         self.codec = self.stream.codec_context
         self.codec.options = decoder_options(self.limits)
-        # Frame threads wait on each other, so it takes one more to keep the cores busy.
-        self.codec.thread_type, self.codec.thread_count = "AUTO", self.threads + (self.threads > 1)
+        self.codec.thread_type, self.codec.thread_count = "AUTO", _decoder_threads(self.threads)
         self.packets, self.position = demux(self.container, self.stream), 0
 
     def move_to(self, start: int) -> None:
