@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from mmproc import serving
 from mmproc.cache import Cache, open_cache
 from mmproc.checkpoint import Checkpoint
+from mmproc.cores import available_cores
 from mmproc.encodings import EncodingRegistry
 from mmproc.errors import CheckpointError, MMProcError, OptionError
 from mmproc.image_processors import ImageProcessorRegistry
@@ -61,7 +62,7 @@ class MultiModalProcessor:
         limits = _instance("limits", limits, Limits)
         decoding = DecodeOptions(background, apply_color_profile, video_backend, fast_decode)
         opener = Opener(_instance("media_policy", media_policy, MediaPolicy), limits, decoding)
-        threads = _cores() if num_threads is None else count("num_threads", num_threads)
+        threads = available_cores() if num_threads is None else count("num_threads", num_threads)
         given = mapping("limit_mm_per_prompt", limit_mm_per_prompt)
         item_limits: Any = {**_ITEM_LIMITS, **checked(given, dict.fromkeys(_ITEM_LIMITS, _limit), "modality")}
         trusting = flag("trust_control_tokens", trust_control_tokens)
@@ -204,7 +205,3 @@ def _instance(name: str, value: Any, kind: type[_T]) -> _T:
 
 def _limit(modality: str, value: Any) -> int:
     return whole(f"limit_mm_per_prompt[{modality!r}]", value)
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

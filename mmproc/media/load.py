@@ -9,12 +9,13 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from mmproc.cores import available_cores
 from mmproc.errors import OptionError, located
 from mmproc.limits import Limits
 from mmproc.media.arrays import Pixels
 from mmproc.media.formats import HEAD_BYTES, identify
 from mmproc.media.image import open_image
-from mmproc.media.options import WHITE, DecodeOptions, available_cores, check_number
+from mmproc.media.options import WHITE, DecodeOptions, check_number
 from mmproc.media.policy import MediaPolicy
 from mmproc.media.resolve import open_source
 from mmproc.media.sources import Encoded, Source

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -48,10 +47,6 @@ def _colour(value: Any) -> tuple[int, ...]:
 
 def _is_level(value: Any) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool) and 0 <= int(value) <= 255
-
-
-def available_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def check_number(name: str, value: Any, *, whole: bool = False, zero: bool = False) -> None:

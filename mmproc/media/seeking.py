@@ -15,10 +15,10 @@ import numpy as np
 from av.video.codeccontext import VideoCodecContext
 from av.video.frame import PictureType
 
+from mmproc.cores import available_cores
 from mmproc.errors import DecodeError
 from mmproc.limits import Limits
 from mmproc.media.container import decoder_options, open_container
-from mmproc.media.options import available_cores
 from mmproc.media.packets import Integers, Keyframe, demux
 from mmproc.media.sources import Encoded
 from mmproc.media.track import Track
