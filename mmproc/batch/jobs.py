@@ -15,11 +15,12 @@ from mmproc.batch.answering import Answer, Answerer
 from mmproc.batch.failures import Failure
 from mmproc.batch.identity import model_digest
 from mmproc.batch.ledger import Ledger, Stamp
-from mmproc.batch.options import Options, available_cores
+from mmproc.batch.options import Options
 from mmproc.batch.pool import Pool
 from mmproc.batch.preparing import Prepared, Preparer
 from mmproc.batch.progress import Summary, show_progress, tally
 from mmproc.batch.sources import Row, Rows, Source, digest_of, open_rows
+from mmproc.cores import available_cores
 from mmproc.errors import OptionError
 from mmproc.generation.config import GenerationConfig
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
@@ -13,10 +12,6 @@ from mmproc.generation.config import GenerationConfig
 _OVERFLOWS = ("error", "shrink", "drop_turns", "truncate")
 # These decide how quickly a row is done, or whether it fails, but not what its answer is.
 _NEUTRAL = ("cache", "num_threads", "limits", "limit_mm_per_prompt", "media_policy", "revision")
-
-
-def available_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @dataclass(frozen=True)

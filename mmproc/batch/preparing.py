@@ -9,9 +9,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mmproc.batch.options import Options, available_cores
+from mmproc.batch.options import Options
 from mmproc.batch.requests import parse_row
 from mmproc.cache import MemoryCache
+from mmproc.cores import available_cores
 from mmproc.errors import MissingDependencyError, OptionError
 from mmproc.generation.config import GenerationConfig
 from mmproc.generation.grammar import check_response_format

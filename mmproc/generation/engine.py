@@ -13,6 +13,7 @@ from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any
 
 import mmproc.models  # first, since it names the extra if torch is missing
+from mmproc.cores import available_cores
 from mmproc.errors import ContextLengthError, GenerationError, MMProcError, OptionError, RequestError
 from mmproc.generation.config import GenerationConfig
 from mmproc.generation.devices import is_out_of_memory, pick_device, pick_dtype
@@ -224,7 +225,7 @@ class Engine:
 
     def _run(self, prepare: Callable[[int], Request], count: int) -> Iterator[tuple[int, GenerationResult]]:
         """Step while threads prepare a bounded number of requests ahead."""
-        workers = min(8, max(1, (os.cpu_count() or 1) // 2))
+        workers = min(8, max(1, available_cores() // 2))
         pool, outbox = ThreadPoolExecutor(workers, "mmproc-prepare"), Outbox()
         pending = ((index, pool.submit(prepare, index)) for index in range(count))
         ahead: deque[tuple[int, Future[Request]]] = deque(itertools.islice(pending, 8 * workers))
