@@ -8,7 +8,7 @@ DEMO_MODEL := HuggingFaceTB/SmolVLM2-256M-Video-Instruct
 
 demo: .venv/has-torch
 	$(BIN)/mmproc generate --model $(DEMO_MODEL) --mm-processor-kwargs '{"do_image_splitting": false}' \
-		--image samples/media/cat.jpg "Describe this image in one sentence."
+		--image samples/media/cat.jpg "Describe this image."
 
 test: .venv/has-dev
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
