@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -75,7 +76,9 @@ class Loader:
         if work:
             workers = min(self.threads, len(work))
             each = self.threads // workers
-            rendered = in_threads(lambda entry: self._render(*entry, each), work.values(), workers)
+            # Results outlive the workers. Taken from this thread's heap, their pages are reused next time.
+            jobs = [(item, plan, _blank(item, plan)) for item, plan in work.values()]
+            rendered = in_threads(lambda job: self._render(*job, each), jobs, workers)
             fresh = dict(zip(work, rendered, strict=True))
             if self.cache is not None:
                 self.cache.put(fresh)
@@ -99,16 +102,12 @@ class Loader:
     def _hash(self, *facts: object) -> str:
         return blake3(repr((FORMAT_VERSION, self.model_type, self.decoding, facts)).encode()).hexdigest()
 
-    def _render(self, item: Item, plan: ItemPlan, threads: int) -> Pixels:
-        with located(item.part.where):
-            try:
-                out = np.empty((*plan.shape, 3), np.uint8)
-                if isinstance(item.reader, ImageReader):
-                    self.family.render_image(item.reader.decode(at_least=plan.resized_size), plan, out)
-                elif item.reader is not None:
-                    self._render_video(item.reader, plan, out, threads)
-            except MemoryError:
-                raise LimitError(f"there is not enough memory for pixels of shape {plan.shape}") from None
+    def _render(self, item: Item, plan: ItemPlan, out: Pixels, threads: int) -> Pixels:
+        with _working_on(item, plan):
+            if isinstance(item.reader, ImageReader):
+                self.family.render_image(item.reader.decode(at_least=plan.resized_size), plan, out)
+            elif item.reader is not None:
+                self._render_video(item.reader, plan, out, threads)
         return seal(out)
 
     def _render_video(self, reader: VideoReader, plan: ItemPlan, out: Pixels, threads: int) -> None:
@@ -119,6 +118,20 @@ class Loader:
         in_threads(
             lambda job: self.family.render_frame(job[0], job[1], plan, job[2]), jobs, threads, threads + 1
         )
+
+
+@contextmanager
+def _working_on(item: Item, plan: ItemPlan) -> Iterator[None]:
+    with located(item.part.where):
+        try:
+            yield
+        except MemoryError:
+            raise LimitError(f"there is not enough memory for pixels of shape {plan.shape}") from None
+
+
+def _blank(item: Item, plan: ItemPlan) -> Pixels:
+    with _working_on(item, plan):
+        return np.empty((*plan.shape, 3), np.uint8)
 
 
 def _uuids(parts: Sequence[MediaPart]) -> list[str]:
