@@ -23,6 +23,7 @@ from mmproc.batch.sources import Row, Rows, Source, digest_of, open_rows
 from mmproc.cores import available_cores
 from mmproc.errors import OptionError
 from mmproc.generation.config import GenerationConfig
+from mmproc.generation.options import ENGINE_OPTIONS, refuse_unknown
 
 Location = str | os.PathLike[str]
 
@@ -52,10 +53,15 @@ def run_batch(
     path = _path(output)
     if path.suffix == ".gz":
         raise OptionError(f"{output}: results are appended as plain JSON Lines; name the output .jsonl")
+    if not isinstance(engine_options, Mapping | None):
+        raise OptionError(f"engine_options must be a mapping, got {engine_options!r}")
+    loading = {"device": device, "dtype": dtype, **(engine_options or {})}
+    refuse_unknown(loading, ["device", "dtype", *ENGINE_OPTIONS], "engine option")
     options["config"] = config
+    if options.get("max_model_len") is None:  # rows are fitted to what the engine will take
+        options["max_model_len"] = loading.get("max_model_len")
     settings = Options.gather(options, default_workers=min(available_cores() - 1, 8))
-    loading = {"device": device, "dtype": dtype, "max_model_len": settings.max_model_len}
-    loading |= engine_options or {}
+    loading.setdefault("max_model_len", settings.max_model_len)
 
     with ExitStack() as stack:
         source = stack.enter_context(open_rows(rows, prompt))
@@ -100,7 +106,7 @@ def preprocess(
     settings = Options.gather(options, default_workers=min(available_cores(), 16))
     with ExitStack() as stack:
         source = stack.enter_context(open_rows(rows, prompt))
-        preparer = Preparer(model, settings, source.base_dir)
+        preparer = Preparer(model, settings, source.base_dir, "preprocess")
         index = shards.claim_folder(_path(output))
         job = stack.enter_context(_resume(source, Ledger(index, _stamp(shards.KIND, preparer), retry_failed)))
         writer = shards.ShardWriter(job.ledger)
@@ -128,7 +134,7 @@ def dry_run(
     settings = Options.gather(options, default_workers=min(available_cores(), 16))
     summary, failures, started = Summary(), [], time.monotonic()
     with open_rows(rows, prompt) as source:
-        preparer = Preparer(model, settings, source.base_dir, count_only=True)
+        preparer = Preparer(model, settings, source.base_dir, "count")
         total = sum(1 for _ in source) if source.repeatable else None
         with (
             show_progress(summary, total) if progress else nullcontext(),

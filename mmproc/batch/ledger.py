@@ -48,7 +48,7 @@ def parse_line(line: bytes, kind: str) -> dict[str, Any] | None:
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[None]:
+def writing(path: Path | str) -> Iterator[None]:
     """Turn a failure to write, such as a full disk, into a refusal."""
     try:
         yield

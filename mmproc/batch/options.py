@@ -8,6 +8,8 @@ from typing import Any, Self
 
 from mmproc.errors import OptionError
 from mmproc.generation.config import GenerationConfig
+from mmproc.generation.options import keywords, refuse_unknown
+from mmproc.processor import MultiModalProcessor
 
 _OVERFLOWS = ("error", "shrink", "drop_turns", "truncate")
 # These decide how quickly a row is done, or whether it fails, but not what its answer is.
@@ -31,8 +33,10 @@ class Options:
     @classmethod
     def gather(cls, options: Mapping[str, Any], default_workers: int) -> Self:
         """Take our options from keyword arguments, and leave the rest to the processor."""
+        names = [f.name for f in fields(cls) if f.name != "processor"]
+        refuse_unknown(options, [*names, "revision", *keywords(MultiModalProcessor)])
         rest = {name: value for name, value in options.items() if value is not None}
-        ours = {f.name: rest.pop(f.name) for f in fields(cls) if f.name in rest and f.name != "processor"}
+        ours = {name: rest.pop(name) for name in names if name in rest}
         return cls(**{"workers": max(1, default_workers), **ours}, processor=rest)
 
     def __post_init__(self) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from mmproc.batch.options import Options
 from mmproc.batch.requests import parse_row
@@ -16,13 +16,14 @@ from mmproc.cores import available_cores
 from mmproc.errors import MissingDependencyError, OptionError
 from mmproc.generation.config import GenerationConfig
 from mmproc.generation.grammar import check_response_format
+from mmproc.generation.settings import prompt_limit
 from mmproc.inputs import ModelInputs
+from mmproc.layout import Pixels
 from mmproc.media import MediaPolicy
 from mmproc.processor import MultiModalProcessor
 
-_CACHE_BYTES = (
-    64 * 2**20
-)  # enough for several questions in a row about one file, and small times many workers
+# Enough for several questions in a row about one file, and small times many workers.
+_CACHE_BYTES, _CACHE_ITEMS = 64 * 2**20, 512
 
 
 class Prepared(NamedTuple):
@@ -40,21 +41,35 @@ class Prepared(NamedTuple):
         return 8 * arrays * self.num_tokens + sum(item.pixels.nbytes for item in self.inputs.items)
 
 
+class _RecentItems(MemoryCache):
+    """Bounded in items too, or small pictures that never come again would fill it all through a long job."""
+
+    def put(self, items: Mapping[str, Pixels]) -> None:
+        super().put(items)
+        with self._lock:
+            while len(self._entries) > _CACHE_ITEMS:
+                self._entries.discard(next(iter(self._entries)))
+
+
 class Preparer:
     """Turns a row into `Prepared`, or raises. It pickles."""
 
     def __init__(
-        self, model: str | os.PathLike[str], options: Options, base_dir: Path, count_only: bool = False
+        self,
+        model: str | os.PathLike[str],
+        options: Options,
+        base_dir: Path,
+        job: Literal["answer", "preprocess", "count"] = "answer",
     ) -> None:
         _check_schema(options.config)  # or every row would fail
         policy = options.processor.get("media_policy", MediaPolicy())
         if isinstance(policy, MediaPolicy) and policy.base_dir is None:
             policy = replace(policy, base_dir=base_dir)
         threads = max(1, available_cores() // options.workers)
-        settings: dict[str, Any] = {"cache": MemoryCache(_CACHE_BYTES), "num_threads": threads}
+        settings: dict[str, Any] = {"cache": _RecentItems(_CACHE_BYTES), "num_threads": threads}
         settings |= {**options.processor, "media_policy": policy}
         self.processor = MultiModalProcessor.from_pretrained(model, **settings)
-        self.options, self.media_policy, self._count_only = options, policy, count_only
+        self.options, self.media_policy, self._job = options, policy, job
         context = self.processor.context_length
         self._max_model_len = options.max_model_len or context
         if context and self._max_model_len and self._max_model_len > context:
@@ -64,12 +79,11 @@ class Preparer:
         messages, own, config = parse_row(row)
         config = config.with_defaults(self.options.config)
         call = {"max_model_len": self._max_model_len, "overflow": self.options.overflow, **own}
-        if call["overflow"] != "error" and self._max_model_len and config.max_new_tokens:
-            # The processor would fill all but one token. The answer gets its share, up to half.
-            call["max_model_len"] -= min(config.max_new_tokens - 1, self._max_model_len // 2)
+        if config.max_new_tokens or self._job != "preprocess":  # whose rows may never be answered
+            call["max_model_len"] = prompt_limit(self._max_model_len, call["overflow"], config)
         if isinstance(template := own.get("chat_template_kwargs", {}), Mapping):
             call["chat_template_kwargs"] = {**self.options.chat_template_kwargs, **template}
-        if not self._count_only:
+        if self._job != "count":
             inputs = self.processor(messages, **call)
             return Prepared(len(inputs), config, inputs)
         _check_schema(config)

@@ -8,8 +8,10 @@ import logging
 import os
 import pickle
 import re
+import signal
 import socket
 import tempfile
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -23,11 +25,14 @@ from mmproc.batch.ledger import writing
 from mmproc.batch.preparing import Preparer
 from mmproc.batch.progress import Summary
 from mmproc.batch.ray_data import BATCH_ROWS, generate_stage, preprocess_stage
+from mmproc.batch.scratch import scratch_file
 from mmproc.batch.sources import Row
 from mmproc.errors import BatchError
 
 import pyarrow as pa  # isort: skip  (after ray_data, which names the extra if these are missing)
 import ray  # isort: skip
+
+_LOG_LEVEL = "RAY_BACKEND_LOG_LEVEL"
 
 
 @contextmanager
@@ -38,24 +43,19 @@ def connected(address: bool | str) -> Iterator[None]:
             raise BatchError(f"this process is already connected to Ray; pass ray=True, not {address!r}")
         yield
         return
-    quiet = {"logging_level": logging.ERROR, "log_to_driver": False}
     with ExitStack() as stack:
+        # Else Ray's C++ side reports Ray Data's own way of starting actors as an error, on every run.
+        stack.enter_context(patch.dict(os.environ, {_LOG_LEVEL: "fatal"} | os.environ))
         stack.callback(ray.shutdown)
         try:
             if address in (True, "local"):
-                # Ray's switch for listening on loopback only; it is read on import, and by each child.
-                private = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
-                stack.enter_context(patch.dict(os.environ, private))
-                stack.enter_context(patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
-                # Even with the dashboard and usage reports off, Ray starts this process, and it asks the
-                # cloud providers' metadata services where it runs. There is no public switch for that.
-                with patch("ray._private.node.Node.start_api_server", _no_api_server):
-                    ray.init("local", include_dashboard=False, **quiet)
+                _keep_private(stack)
+                _init("local", include_dashboard=False)
             else:
                 host, _, port = str(address).rpartition("//")[2].rpartition(":")
                 if port.isdigit():  # Ray would keep trying a mistyped address for many minutes
                     socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
-                ray.init(address, **quiet)
+                _init(str(address))
         except (OSError, OverflowError, RuntimeError, ValueError) as error:
             raise BatchError(
                 f"cannot connect to Ray ({'local' if address is True else address}): {error}"
@@ -64,6 +64,38 @@ def connected(address: bool | str) -> Iterator[None]:
         context.enable_progress_bars = context.print_on_execution_start = False
         logging.getLogger("ray.data").setLevel(logging.CRITICAL)
         yield
+
+
+def _init(address: str, **options: Any) -> None:
+    """`ray.init`, less its notice of the log level, and its handler that aborts the process on SIGTERM."""
+    on_sigterm = signal.getsignal(signal.SIGTERM)
+    with tempfile.TemporaryFile() as said, open(os.dup(2), "wb") as stderr:
+        try:
+            os.dup2(said.fileno(), 2)
+            ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
+        finally:
+            os.dup2(stderr.fileno(), 2)
+            said.seek(0)
+            stderr.writelines(line for line in said if _LOG_LEVEL.encode() not in line)
+            if threading.current_thread() is threading.main_thread():
+                signal.signal(signal.SIGTERM, on_sigterm)
+
+
+def _keep_private(stack: ExitStack) -> None:
+    """Keep the Ray that starts next from reaching beyond this machine. It has no public switch for that."""
+    # Listen on loopback only. The variable is read on import, and by each child.
+    variables = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    stack.enter_context(patch.dict(os.environ, variables))
+    try:
+        stack.enter_context(patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
+        # Even with the dashboard and usage reports off, Ray starts this process, and it asks the cloud
+        # providers' metadata services where it runs.
+        stack.enter_context(patch("ray._private.node.Node.start_api_server", _no_api_server))
+    except (AttributeError, ImportError) as error:
+        raise BatchError(
+            f"mmproc cannot keep Ray {ray.__version__} on loopback ({error}); "
+            "install Ray 2.61, or start Ray yourself and give its address"
+        ) from None
 
 
 def _no_api_server(node: Any, **_: object) -> None:
@@ -100,8 +132,8 @@ def answer_on_ray(
         if unanswered:
             raise BatchError(f"Ray returned nothing for {len(unanswered):,} rows; run again to resume")
 
-    with tempfile.NamedTemporaryFile(prefix="mmproc-rows-") as file:
-        spool = _Spool(Path(file.name), rows, unanswered)
+    with scratch_file() as path:
+        spool = _Spool(path, rows, unanswered)
         with connected(address):
             dataset = ray.data.read_datasource(
                 spool,
@@ -125,7 +157,7 @@ class _Spool(ray.data.Datasource):  # type: ignore[misc]
         self._path = path
         self.offsets: list[int] = []
         numbered = enumerate(rows)
-        with writing(path), path.open("wb") as file:
+        with writing("the temporary copy of the rows"), path.open("wb") as file:
             while batch := list(itertools.islice(numbered, BATCH_ROWS)):
                 self.offsets.append(file.tell())
                 pickle.dump([{"number": number, "row": pickle.dumps(row)} for number, row in batch], file)

@@ -8,7 +8,6 @@ import os
 import pickle
 import re
 import shutil
-import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -23,6 +22,7 @@ from PIL import Image
 
 from mmproc.batch.failures import Failure
 from mmproc.batch.jsonfile import Entry, Unreadable, read_entries
+from mmproc.batch.scratch import scratch_file
 from mmproc.errors import BatchError, OptionError
 
 Rows = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
@@ -90,14 +90,16 @@ def open_rows(rows: Rows, prompt: str | None) -> Iterator[Source]:
     elif path.is_file() and name != "/dev/stdin":
         yield Source(partial(read_entries, path, name), prompt, path.absolute().parent)
     else:
-        with tempfile.NamedTemporaryFile() as copy:  # a pipe can be read only once
+        with scratch_file() as copy:  # a pipe can be read only once
             try:
-                with open(0 if name == "-" else path, "rb", closefd=name != "-") as pipe:
-                    shutil.copyfileobj(pipe, copy)
-                copy.flush()
+                with (
+                    open(0 if name == "-" else path, "rb", closefd=name != "-") as pipe,
+                    copy.open("wb") as file,
+                ):
+                    shutil.copyfileobj(pipe, file)
             except OSError as error:
                 raise BatchError(f"cannot copy {name} to a temporary file: {error.strerror}") from None
-            yield Source(partial(read_entries, Path(copy.name), name), prompt, Path.cwd())
+            yield Source(partial(read_entries, copy, name), prompt, Path.cwd())
 
 
 def _numbered(rows: Iterable[Any]) -> Iterator[Entry]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import signal
 import sys
 from collections.abc import Callable
@@ -187,9 +186,10 @@ def _shared_options(flags: dict[str, Any]) -> dict[str, Any]:
 
 def _processor_options(text: str) -> dict[str, Any]:
     from mmproc import Limits, MediaPolicy, MultiModalProcessor
+    from mmproc.generation.options import keywords
 
     def known(values: Any, kind: Any) -> dict[str, Any]:
-        names = [p.name for p in inspect.signature(kind).parameters.values() if p.kind == p.KEYWORD_ONLY]
+        names = keywords(kind)
         if not isinstance(values, dict) or values.keys() - set(names):
             raise OptionError(f"--processor-options: expected an object with any of {names}, got {values}")
         return values

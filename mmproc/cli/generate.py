@@ -42,6 +42,7 @@ def generate(
 ) -> None:
     """Answer a prompt about images and videos, streaming to standard output."""
     from mmproc.generation.grammar import check_response_format
+    from mmproc.generation.settings import prompt_limit
     from mmproc.processor import MultiModalProcessor
 
     # All that can be wrong with the request shows before torch and the weights load.
@@ -54,7 +55,7 @@ def generate(
     inputs = processor(
         messages,
         chat_template_kwargs=options.json_object("--chat-template-kwargs", chat_template_kwargs),
-        max_model_len=processor.context_length,
+        max_model_len=prompt_limit(processor.context_length, overflow, config),
         overflow=overflow,
     )
     for change in inputs.changes:

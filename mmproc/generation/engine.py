@@ -9,7 +9,7 @@ import uuid
 from collections import deque
 from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import mmproc.models  # first, since it names the extra if torch is missing
@@ -19,12 +19,12 @@ from mmproc.generation.config import GenerationConfig
 from mmproc.generation.devices import is_out_of_memory, pick_device, pick_dtype
 from mmproc.generation.dispatch import Dispatcher, Outbox
 from mmproc.generation.loop import Loop
-from mmproc.generation.options import EngineOptions
+from mmproc.generation.options import ENGINE_OPTIONS, EngineOptions, keywords, refuse_unknown
 from mmproc.generation.prompt import Prompt
 from mmproc.generation.request import Language, Request, width
 from mmproc.generation.results import GenerationResult, StepOutput
 from mmproc.generation.runner import Runner
-from mmproc.generation.settings import Settings, layered, require_config
+from mmproc.generation.settings import Settings, layered, prompt_limit, require_config
 from mmproc.inputs import ModelInputs
 from mmproc.processor import MultiModalProcessor
 
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     import torch
 
 Conversation = ModelInputs | Sequence[Mapping[str, Any]]
-_OPTION_NAMES = {option.name for option in fields(EngineOptions)}
+_CALL_OPTIONS = keywords(MultiModalProcessor.__call__)
 _log = logging.getLogger("mmproc")
 
 
@@ -65,10 +65,7 @@ class Engine:
 
     def __init__(self, model: Any, processor: MultiModalProcessor, **options: Any) -> None:
         """Take over a loaded transformers model, whose own `generate` then no longer works."""
-        if unknown := sorted(options.keys() - _OPTION_NAMES):
-            raise OptionError(
-                f"unknown engine option {unknown[0]!r}; known: {', '.join(sorted(_OPTION_NAMES))}"
-            )
+        refuse_unknown(options, ENGINE_OPTIONS, "engine option")
         chosen = EngineOptions(**options)
         context = chosen.max_model_len or processor.context_length or 1 << 15
         if context > (processor.context_length or context):
@@ -95,7 +92,8 @@ class Engine:
         **options: Any,
     ) -> Engine:
         """Load a hub id, a folder, or a processor's checkpoint. Takes the processor's options too."""
-        own = {name: options.pop(name) for name in _OPTION_NAMES & options.keys()}
+        refuse_unknown(options, [*ENGINE_OPTIONS, "revision", *keywords(MultiModalProcessor)])
+        own = {name: options.pop(name) for name in ENGINE_OPTIONS if name in options}
         EngineOptions(**own)  # mistakes show before the weights load
         target = pick_device(device)
         precision = pick_dtype(dtype, target)
@@ -183,7 +181,8 @@ class Engine:
             raise RequestError("generate takes a list of conversations; for one, pass [messages]")
         if not isinstance(config, list | tuple):
             config = [config] * len(prompts)  # type: ignore[list-item]
-        for each in config:  # not one conversation's fault
+        refuse_unknown(processor_options, _CALL_OPTIONS)  # these are not one conversation's fault
+        for each in config:
             require_config(each)
         if len(config) != len(prompts):
             raise OptionError(f"got {len(config)} configs for {len(prompts)} conversations")
@@ -252,8 +251,16 @@ class Engine:
     def _prepare(
         self, source: Conversation, config: GenerationConfig, options: dict[str, Any], name: Hashable | None
     ) -> Request:
+        refuse_unknown(options, _CALL_OPTIONS)
+        if not isinstance(name, Hashable):
+            raise RequestError(f"request_id must be hashable, such as a string; got {name!r}")
         if not isinstance(source, ModelInputs):
-            source = self.processor(source, **{"max_model_len": self._max_model_len, **options})
+            call = {"overflow": "error", **options}
+            asked = options.get("max_model_len")
+            call["max_model_len"] = prompt_limit(
+                self._max_model_len if asked is None else asked, call["overflow"], config
+            )
+            source = self.processor(source, **call)
         elif options:
             raise OptionError(f"{', '.join(options)} cannot apply to ready ModelInputs")
         if source.model_type != (own_type := self.processor.checkpoint.model_type):

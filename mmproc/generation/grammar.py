@@ -82,6 +82,11 @@ class Matcher:
         twin._matcher = self._matcher.deep_copy()
         return twin
 
+    @property
+    def is_over(self) -> bool:
+        """Whether only the EOS can follow."""
+        return bool(self._matcher.is_stopped())
+
     def allowed(self) -> NDArray[np.uint8]:
         """Bit i % 8 of byte i // 8 says whether token i may come next."""
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8).copy()

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+import inspect
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field, fields
 
 from mmproc.errors import OptionError
 from mmproc.generation.parsers import ReasoningParser, ToolCallParser
+from mmproc.generation.rules import TYPES
+from mmproc.options import unknown
 
 
 @dataclass(frozen=True)
@@ -35,3 +39,21 @@ class EngineOptions:
                 wanted = f"an integer of at least {least}"
             if not valid:
                 raise OptionError(f"{name} must be {wanted}, got {value!r}")
+
+
+ENGINE_OPTIONS = tuple(option.name for option in fields(EngineOptions))
+
+
+def refuse_unknown(names: Iterable[str], known: Collection[str], what: str = "option") -> None:
+    """Raise for a name that is not known, and say where a generation option belongs."""
+    for name in names:
+        if name not in known and (name in TYPES or name == "max_tokens"):
+            ours = "max_new_tokens" if name == "max_tokens" else name
+            raise OptionError(f"{name} goes in the config: GenerationConfig({ours}=...)")
+        if name not in known:
+            raise OptionError(unknown(what, name, known))
+
+
+def keywords(function: Callable[..., object]) -> list[str]:
+    """The names of its keyword-only parameters."""
+    return [p.name for p in inspect.signature(function).parameters.values() if p.kind is p.KEYWORD_ONLY]

@@ -29,6 +29,7 @@ from mmproc.models.tensors import upload
 
 # Not cuDNN's, which plans anew for each shape, and every step has another.
 _ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_VISION_ITEMS = 1024  # or small items that never come again would grow the cache all through a long job
 
 
 class Runner:
@@ -56,8 +57,9 @@ class Runner:
                 (0.6, 1 << 22, 2 << 30) if on_gpu else (0.3, 1 << 15, 256 << 20)
             )
             if vision_bytes is None:
-                vision_bytes = min(free // 16, most_vision)
-            self.vision = VisionCache(adapter, vision_bytes)
+                self.vision = VisionCache(adapter, min(free // 16, most_vision), _VISION_ITEMS)
+            else:
+                self.vision = VisionCache(adapter, vision_bytes)
             self._allocate(options.kv_cache_tokens, int(free * kv_share), max(kv_tokens, context_length))
             if self.attention is not accelerate.PORTABLE:
                 self.accelerations.append(f"{self.attention.name}_attention")

@@ -133,7 +133,10 @@ class Sequence:
     def banned(self) -> list[int]:
         """Tokens that may not come next. As in transformers, the prompt counts as their context."""
         settings, banned = self.settings, list[int]()
-        if len(self.token_ids) < settings.min_new_tokens or (self._matcher and self._thinking):
+        too_soon = len(self.token_ids) < settings.min_new_tokens
+        if self._matcher:  # a format wins over the least length
+            too_soon = self._thinking or (too_soon and not self._matcher.is_over)
+        if too_soon:
             banned += settings.stop_ids
         for length, endings in settings.bad_endings.items():
             banned += endings.get(self._last(length), ())

@@ -34,6 +34,14 @@ def layered(config: GenerationConfig | None, defaults: GenerationConfig) -> Gene
     return merged
 
 
+def prompt_limit(limit: int | None, overflow: str, config: GenerationConfig) -> int | None:
+    """The `max_model_len` for the processor, which would fit a long prompt to all but one token of it."""
+    if overflow == "error" or not isinstance(limit, int) or limit < 2:  # the processor refuses a bad one
+        return limit
+    wanted = config.max_new_tokens or min(1024, 1 + limit // 8)
+    return limit - min(wanted - 1, limit // 2)
+
+
 class Settings:
     """`room` is the most new tokens that the engine can hold after this prompt."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import OrderedDict
 from weakref import WeakValueDictionary
 
@@ -18,10 +19,11 @@ from mmproc.models.tensors import upload
 
 
 class VisionCache:
-    """Features by item key: the most recent `max_bytes` of them, and all that running prompts hold."""
+    """Features by item key: the most recent, within both bounds, and all that running prompts hold."""
 
-    def __init__(self, adapter: ModelAdapter, max_bytes: int) -> None:
+    def __init__(self, adapter: ModelAdapter, max_bytes: int, max_items: float = math.inf) -> None:
         self.max_bytes = max_bytes
+        self._max_items = max_items
         self.num_bytes = 0
         self.num_encoded = 0
         self._adapter = adapter
@@ -73,5 +75,5 @@ class VisionCache:
         elif features.nbytes <= self.max_bytes:
             self._recent[key] = features
             self.num_bytes += features.nbytes
-            while self.num_bytes > self.max_bytes:
+            while self.num_bytes > self.max_bytes or len(self._recent) > self._max_items:
                 self.num_bytes -= self._recent.popitem(last=False)[1].nbytes

@@ -171,7 +171,7 @@ def test_prompt_options_reach_the_processor_and_rows_override_them(checkpoint):
 
     long = [{"prompt": "word " * 99}, {"prompt": "word " * 99, "overflow": "error"}]
     summary = dry_run(model, long, max_model_len=50, overflow="truncate")
-    assert (summary.prompt_tokens, list(summary.failures)) == (49, ["2"])
+    assert (summary.prompt_tokens, list(summary.failures)) == (43, ["2"])  # an eighth is for the answer
     assert dry_run(model, long, max_model_len=50, overflow="truncate", config=SHORT).prompt_tokens == 50 - 6
 
 

@@ -61,13 +61,14 @@ def test_a_job_on_ray_resumes_survives_killed_workers_and_gives_the_local_answer
         gate.open.set()
         summary, errors = job.communicate()
     assert job.returncode == 3 and "58 succeeded, 3 failed" in summary, errors
+    assert "constructor arguments" not in errors and "LOG_LEVEL" not in errors
     assert out.read_bytes().startswith(kept)
     assert answers(out) == answers(folder / "local.jsonl")
     wait_until(lambda: helpers.all_ended(family))
 
 
 PIPELINE = """
-import json, sys
+import json, signal, sys
 import ray
 from mmproc import GenerationConfig, MMProcError
 from mmproc.batch.ray_data import _default_row, generate_stage, preprocess_stage
@@ -76,7 +77,9 @@ from mmproc.batch import run_batch
 from tests.batch.helpers import Crash, chat
 
 model, folder = sys.argv[1:]
+signal.signal(signal.SIGTERM, lambda *_: print("our own handler"))
 with connected(True):
+    signal.raise_signal(signal.SIGTERM)
     records = [
         {"name": "picture", "messages": chat("What?", f"{folder}/0.png")},
         {"name": "missing", "messages": chat("What?", f"{folder}/absent.png")},
@@ -100,6 +103,7 @@ def test_the_stages_fit_in_a_pipeline_of_ones_own(model, folder, request):
     command = [sys.executable, "-c", PIPELINE, model, folder]
     ran = subprocess.run(command, cwd=request.config.rootpath, capture_output=True, text=True)
     assert ran.returncode == 0 and "Traceback" not in ran.stdout + ran.stderr, ran.stdout + ran.stderr
+    assert "our own handler" in ran.stdout
     answered, refusal = json.loads((folder / "result.json").read_text())
     found = {record["name"]: record for record in answered}
 
@@ -111,6 +115,14 @@ def test_the_stages_fit_in_a_pipeline_of_ones_own(model, folder, request):
     assert found["crash"]["error_code"] == "worker_crashed"
     assert not {"inputs", "messages"} & found["text"].keys()
     assert "float7" in refusal and "\n" not in refusal
+
+
+@pytest.mark.parametrize("name", ["ray_constants.ENABLE_RAY_CLUSTER", "node.Node.start_api_server"])
+def test_a_ray_that_cannot_be_kept_on_loopback_is_not_started(model, tmp_path, monkeypatch, name):
+    monkeypatch.setattr("ray.init", lambda *_, **__: pytest.fail("Ray was started"))
+    monkeypatch.delattr(f"ray._private.{name}")
+    with pytest.raises(BatchError, match=r"on loopback .*start Ray yourself"):
+        run_batch(model, [{"prompt": "Hi"}], tmp_path / "out.jsonl", ray=True)
 
 
 def test_an_address_with_no_cluster_is_refused(model, tmp_path):

@@ -275,3 +275,34 @@ def test_a_mistake_in_the_call_itself_raises():
     with pytest.raises(RequestError, match=r"pass \[messages\]"):
         shared_engine().generate(chat("Hello"))
     assert shared_engine().generate([]) == []
+
+
+def test_only_the_default_vision_cache_is_bounded_in_items(monkeypatch):
+    monkeypatch.setattr("mmproc.generation.runner._VISION_ITEMS", 2)
+    for size, expected in ((None, 4), (2**20, 3)):
+        engine = new_engine(prefix_cache=False, vision_cache_bytes=size)
+        for seed in (0, 1, 0, 2, 0, 1):
+            answer(engine, chat(image(seed), "?"), max_new_tokens=1)
+        assert engine.info.items_encoded == expected
+
+
+@pytest.mark.parametrize(("most", "room"), [(20, 20), (500, 41), (None, 11)])
+def test_a_prompt_that_is_fitted_leaves_room_for_the_answer(most, room):
+    config = GenerationConfig(max_new_tokens=most, ignore_eos=True)
+    (result,) = new_engine(max_model_len=80).generate([chat("so " * 200)], config, overflow="truncate")
+    assert (result.usage.prompt_tokens, len(result.token_ids)) == (80 - room, room)
+
+
+def test_a_format_ends_an_answer_before_its_least_length():
+    form = {"type": "json_schema", "json_schema": {"schema": {"type": "boolean"}}}
+    result = answer(shared_engine(), chat("?"), min_new_tokens=20, response_format=form)
+    assert result.text in ("true", "false") and result.finish_reason == "stop"
+
+
+def test_a_misplaced_option_is_refused_for_the_whole_call():
+    with pytest.raises(OptionError, match=r"GenerationConfig\(max_new_tokens="):
+        shared_engine().generate([chat("?")], max_new_tokens=3)
+    with pytest.raises(OptionError, match="did you mean 'kv_cache_tokens'"):
+        new_engine(kv_cache_token=64)
+    with pytest.raises(RequestError, match="hashable"):
+        shared_engine().add_request(chat("?"), request_id=[1])

@@ -1,0 +1,70 @@
+"""What a job's options and defaults do to its workers, its engine and the temporary folder."""
+
+import pickle
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from mmproc.batch import preprocess, run_batch
+from mmproc.batch.options import Options
+from mmproc.batch.preparing import Preparer
+from mmproc.errors import OptionError
+from tests.batch.helpers import SHORT
+
+
+def test_a_worker_keeps_only_its_recent_pictures(model, tmp_path, monkeypatch):
+    monkeypatch.setattr("mmproc.batch.preparing._CACHE_ITEMS", 2)
+    preparer = pickle.loads(pickle.dumps(Preparer(model, Options(workers=1), tmp_path)))
+
+    def pixels(shade):
+        row = {"prompt": "?", "image": np.full((40, 50, 3), shade, np.uint8)}
+        return preparer(row).inputs.items[0].pixels
+
+    first, second, _, _ = map(pixels, (0, 1, 0, 2))
+    assert np.shares_memory(first, pixels(0)) and not np.shares_memory(second, pixels(1))
+
+
+def test_rows_are_fitted_to_the_engines_own_context(model, tmp_path):
+    rows, engine = [{"prompt": "so " * 200}], {"max_model_len": 80}
+    summary = run_batch(
+        model, rows, tmp_path / "out.jsonl", SHORT, overflow="truncate", engine_options=engine
+    )
+    assert (summary.succeeded, summary.prompt_tokens) == (1, 80 - SHORT.max_new_tokens)
+
+
+def test_preprocessing_leaves_room_only_for_an_answer_that_a_row_asks_for(model, tmp_path):
+    rows = [{"prompt": "so " * 200}, {"prompt": "so " * 200, "max_tokens": 10}]
+    summary = preprocess(model, rows, tmp_path / "shards", overflow="truncate", max_model_len=80)
+    assert summary.prompt_tokens == 79 + 70
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"max_tokens": 3}, r"GenerationConfig\(max_new_tokens="),
+        ({"worker": 3}, "did you mean 'workers'"),
+        ({"engine_options": {"max_num_seq": 3}}, "did you mean 'max_num_seqs'"),
+        ({"engine_options": 3}, "must be a mapping"),
+    ],
+)
+def test_a_mistaken_option_is_refused_before_anything_is_written(model, tmp_path, options, message):
+    with pytest.raises(OptionError, match=message):
+        run_batch(model, [{"prompt": "Hi"}], tmp_path / "out.jsonl", **options)
+    assert not (tmp_path / "out.jsonl").exists()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_a_killed_job_leaves_no_copy_of_its_rows(tmp_path, monkeypatch):
+    code = """
+import os
+from mmproc.batch.sources import open_rows
+with open_rows("-", None) as source:
+    print([row.id for row in source], flush=True)
+    os.kill(os.getpid(), 9)
+"""
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    ran = subprocess.run([sys.executable, "-c", code], input='{"id": "a"}', capture_output=True, text=True)
+    assert (ran.returncode, ran.stdout) == (-9, "['a']\n")
+    assert not list(tmp_path.iterdir())
