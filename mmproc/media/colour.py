@@ -12,7 +12,7 @@ from PIL import Image
 from mmproc.media.arrays import Levels, Pixels, to_8_bits, to_rgb
 from mmproc.media.options import DecodeOptions
 
-BITS_PER_SAMPLE, _PHOTOMETRIC, _WHITE_IS_ZERO = 258, 262, 0
+BITS_PER_SAMPLE, PHOTOMETRIC, WHITE_IS_ZERO = 258, 262, 0
 _STRIP_PIXELS = 1 << 17
 
 
@@ -46,7 +46,9 @@ def sample_levels(image: Any) -> Levels | None:
         return 0, 65535
     if image.format == "TIFF" and image.mode.startswith("I;16"):
         top = 2 ** image.tag_v2[BITS_PER_SAMPLE][0] - 1
-        return (top, 0) if image.tag_v2.get(_PHOTOMETRIC) == _WHITE_IS_ZERO else (0, top)
+        return (top, 0) if image.tag_v2.get(PHOTOMETRIC) == WHITE_IS_ZERO else (0, top)
+    if image.format == "TIFF" and image.mode == "I" and image.tag_v2[BITS_PER_SAMPLE][0] == 16:  # signed
+        return (0, 32767) if (extrema := image.getextrema())[0] >= 0 and extrema[1] > 255 else None
     return None
 
 

@@ -21,6 +21,7 @@ from mmproc.media.options import DecodeOptions
 from mmproc.media.pyav import PyAVReader
 from mmproc.media.seeking import decode_frames
 from mmproc.media.sources import Encoded, FileSource
+from mmproc.media.timing import Progress
 
 _CODECS = ("h264", "hevc", "vp8", "vp9", "mpeg4", "mjpeg")
 _DEMUXERS = ("mov", "matroska", "avi")
@@ -28,14 +29,16 @@ _MAX_MEAN_ERROR = 1.5  # levels; two versions of FFmpeg round differently
 
 
 class DecordReader(PyAVReader):
-    def __init__(self, source: Encoded, options: DecodeOptions, limits: Limits) -> None:
+    def __init__(
+        self, source: Encoded, options: DecodeOptions, limits: Limits, progress: Progress | None
+    ) -> None:
         try:
             import decord
         except ImportError:
             raise MissingDependencyError(
                 "video_backend='decord' needs the extra decord: pip install 'mmproc[decord]'"
             ) from None
-        super().__init__(source, options, limits)
+        super().__init__(source, options, limits, progress)
         self._decord, track = decord, self._track
         if track.codec not in _CODECS or track.demuxer not in _DEMUXERS:
             raise _refusal(f"it does not read {track.codec} in {track.demuxer} reliably")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,18 +14,15 @@ from mmproc.cores import available_cores
 from mmproc.errors import OptionError, located
 from mmproc.limits import Limits
 from mmproc.media.arrays import Pixels
-from mmproc.media.formats import HEAD_BYTES, identify
 from mmproc.media.image import open_image
 from mmproc.media.options import WHITE, DecodeOptions, check_number
 from mmproc.media.policy import MediaPolicy
 from mmproc.media.resolve import open_source
-from mmproc.media.sources import Encoded, Source
 from mmproc.media.timing import Timing
 from mmproc.media.video import open_video
 
 _Settings = TypeVar("_Settings", Limits, MediaPolicy)
 _EPSILON = 1e-6  # seconds
-_LONG_FILE = 1 << 26  # bytes
 _ADVICE = "take fewer with fps or num_frames"
 
 
@@ -106,9 +104,9 @@ def load_video(
             source_fps, fps = fps, None
         if fps is not None and num_frames is not None:
             raise OptionError("give fps or num_frames, not both")
-        if fps is num_frames is start_time is end_time is None:
-            _refuse_a_whole_film(opened, limits)
-        reader = open_video(opened, options, limits, source_fps, timestamps)
+        foreseeable = num_frames or not (start_time or end_time)
+        progress = partial(_check_opening, fps, num_frames, limits) if foreseeable else None
+        reader = open_video(opened, options, limits, source_fps, timestamps, progress)
         width, height = reader.size
         with located(opened.name):
             indices = _choose(reader.timing, fps, num_frames, start_time, end_time, limits)
@@ -121,18 +119,21 @@ def load_video(
     return Video(frames, reader.times[indices], reader.duration, reader.fps)
 
 
-def _refuse_a_whole_film(source: Source, limits: Limits) -> None:
-    """Timing a long file that has no index reads all of it, and its opening is enough to refuse it."""
-    if isinstance(source, Encoded) and source.size > _LONG_FILE:
-        from mmproc.media.track import count_opening
-
-        with source.reading():
-            with source.open() as file:
-                if identify(file.read(HEAD_BYTES)) == "WebP":
-                    return
-            count, size = count_opening(source, limits)
-            limits.check("max_frames", count, f"too many frames in the opening alone; {_ADVICE}")
-            limits.check("max_decoded_bytes", size, f"too many decoded bytes in the opening alone; {_ADVICE}")
+def _check_opening(
+    fps: float | None,
+    count: int | None,
+    limits: Limits,
+    frames: int,
+    seconds: float,
+    frame_bytes: int,
+) -> None:
+    """Timing a long file that has no index reads all of it, and its opening may be enough to refuse it."""
+    if count is None:
+        count = frames if fps is None else int(min(frames, seconds * fps))
+    limits.check("max_frames", count, f"too many frames in the opening alone; {_ADVICE}")
+    limits.check(
+        "max_decoded_bytes", count * frame_bytes, f"too many decoded bytes in the opening alone; {_ADVICE}"
+    )
 
 
 def _choose(

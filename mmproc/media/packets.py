@@ -9,8 +9,9 @@ import time
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, cast
 
+import av
 import numpy as np
 from av import Packet
 from av.container import InputContainer
@@ -22,6 +23,7 @@ from mmproc.errors import DecodeError
 from mmproc.limits import Limits
 from mmproc.media.mp4 import display_delays
 from mmproc.media.sources import Encoded
+from mmproc.media.timing import Progress
 from mmproc.media.truncation import CUT_SHORT
 
 Integers = NDArray[np.int64]
@@ -32,6 +34,8 @@ _INDEXED_CODECS = ("h264", "hevc", "libdav1d", "vp9")
 _INDEX_KEYFRAME, _INDEX_DISCARD = 1, 2
 _VP8_SHOWN = 0x10
 _PLACEHOLDER_BYTES = 8  # Xvid marks some of its empty frames as keyframes
+_CHECK_EVERY = 1024  # packets
+_FAIR_SAMPLE = 1 << 15  # packets from which the rest of a file is judged
 
 
 class Keyframe(NamedTuple):
@@ -62,8 +66,15 @@ def demux(container: InputContainer, stream: VideoStream) -> Iterator[VideoPacke
     return (packet for packet in container.demux(stream) if packet.size)
 
 
-def scan(stream: VideoStream, packets: Iterable[VideoPacket], limits: Limits) -> PacketTable:
-    started, codec = time.monotonic(), stream.codec_context.name
+def scan(
+    source: Encoded,
+    stream: VideoStream,
+    packets: Iterable[VideoPacket],
+    limits: Limits,
+    progress: Progress | None = None,
+) -> PacketTable:
+    started, codec, ticks = time.monotonic(), stream.codec_context.name, 0
+    frame_bytes = 3 * int(stream.width * min(stream.sample_aspect_ratio or 1, 1)) * stream.height
     stamps, hidden, keyframes = array("q"), [], []
     can_start, cut, position = True, False, -1
     for position, packet in enumerate(packets):
@@ -78,14 +89,30 @@ def scan(stream: VideoStream, packets: Iterable[VideoPacket], limits: Limits) ->
             # Animations draw on earlier frames, and a jump over new settings would lose them.
             new_settings = position > 0 and packet.has_sidedata("new_extradata")
             can_start = codec not in ("gif", "apng") and not new_settings
-        if position % 1024 == 0:
+        if position % _CHECK_EVERY == 0 < position:
             limits.check("max_source_frames", position, "too many frames in the file")
             limits.check_decode_time(started)
+            # Clocks jump and lengths are guessed, so a stretch counts for the lesser of the two.
+            first, *_, last = stamps[-3 * _CHECK_EVERY :: 3]
+            ticks += max(min(last - first, sum(stamps[2 - 3 * _CHECK_EVERY :: 3])), 0)
+            if progress:
+                progress(position - len(hidden), float(ticks * (stream.time_base or 0)), frame_bytes)
+            if position == _FAIR_SAMPLE and last > stamps[0] and packet.pos and stream.time_base:
+                duration = (
+                    (cast(InputContainer, stream.container).duration or 0) / av.time_base / stream.time_base
+                )
+                _check_likely_count(source.size / packet.pos, duration / (last - stamps[0]), limits)
     limits.check("max_source_frames", position + 1, "too many frames in the file")
     if cut:
         raise DecodeError(CUT_SHORT)
     all_pts, all_dts, lengths = np.frombuffer(stamps, np.int64).reshape(-1, 3).T
     return PacketTable(all_pts, all_dts, lengths, hidden, keyframes)
+
+
+def _check_likely_count(by_bytes: float, by_seconds: float, limits: Limits) -> None:
+    """Refuse a file that is well past the limit, given how many times it holds the sample by each measure."""
+    if (count := int(_FAIR_SAMPLE * min(by_bytes, by_seconds))) > 1.25 * limits.max_source_frames:
+        limits.check("max_source_frames", count, "too many frames in the file, by its size and duration")
 
 
 def from_mp4_index(

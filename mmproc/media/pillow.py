@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import os
 import threading
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import cached_property
 from importlib import import_module
 from typing import Any, BinaryIO
@@ -17,9 +17,10 @@ from PIL import Image
 from mmproc.errors import DecodeError, LimitError, MissingDependencyError, OptionError
 from mmproc.limits import Limits
 from mmproc.media.arrays import Pixels, Size
-from mmproc.media.colour import BITS_PER_SAMPLE, flatten, sample_levels, strips
+from mmproc.media.colour import BITS_PER_SAMPLE, PHOTOMETRIC, WHITE_IS_ZERO, flatten, sample_levels, strips
 from mmproc.media.formats import HEAD_BYTES, identify, mismatch
 from mmproc.media.image import Picture
+from mmproc.media.libtiff import refusing_damage
 from mmproc.media.options import DecodeOptions
 from mmproc.media.orientation import ORIENTATION_TAG, find_orientation, known_orientation, turned
 from mmproc.media.png import png_orientation
@@ -40,14 +41,9 @@ _OPENERS = {
     "ICO": "PIL.IcoImagePlugin.IcoImageFile",
     "QOI": "PIL.QoiImagePlugin.QoiImageFile",
 }
-_WIDTH, _HEIGHT, _PLANAR, _TILE_WIDTH, _TILE_HEIGHT, _SAMPLE_FORMAT = (
-    256,
-    257,
-    284,
-    322,
-    323,
-    339,
-)  # TIFF tags
+_WIDTH, _HEIGHT, _TILE_WIDTH, _TILE_HEIGHT = 256, 257, 322, 323  # TIFF tags
+_PLANAR, _SAMPLE_FORMAT = 284, 339
+_UNSIGNED = 1
 
 _lazy_loading = threading.RLock()  # a PIL image reads its file on first use, which two threads must not share
 if hasattr(os, "register_at_fork"):
@@ -73,7 +69,9 @@ def open_file(file: BinaryIO, limits: Limits | None = None, page: int = 0) -> An
         raise MissingDependencyError("HEIC images need the extra heif: pip install 'mmproc[heif]'") from None
     file.seek(0)
     try:
-        image = opener(file)
+        if kind == "WebP" and limits:  # opening takes the memory for its canvas
+            limits.check_pixels(*_webp_size(head))
+        image = opener(_SizeHidden(file) if kind == "WebP" else file)
         if kind == "WebP" and image.is_animated:  # what no frame covers is clear, though none has alpha
             image._mode = image.rawmode = "RGBA"
         if limits:
@@ -84,6 +82,25 @@ def open_file(file: BinaryIO, limits: Limits | None = None, page: int = 0) -> An
     except Image.DecompressionBombError as error:
         raise LimitError(f"too many pixels for PIL.Image.MAX_IMAGE_PIXELS: {error}") from None
     return image
+
+
+def _webp_size(head: bytes) -> Size:
+    if head[12:16] == b"VP8X":
+        return int.from_bytes(head[24:27], "little") + 1, int.from_bytes(head[27:30], "little") + 1
+    if head[12:16] == b"VP8L":
+        bits = int.from_bytes(head[21:25], "little")
+        return (bits & 0x3FFF) + 1, (bits >> 14 & 0x3FFF) + 1
+    return int.from_bytes(head[26:28], "little") & 0x3FFF, int.from_bytes(head[28:30], "little") & 0x3FFF
+
+
+class _SizeHidden:
+    """A WebP whose first read stops before its size, so that only `Limits` bounds it, not Pillow."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self.seek, self.tell = file, file.seek, file.tell
+
+    def read(self, count: int = -1) -> bytes:
+        return self._file.read(count if self.tell() else min(count, 16))
 
 
 def check_page(page: int, count: int) -> None:
@@ -106,7 +123,8 @@ def decode_bytes(data: bytes, options: DecodeOptions, page: int = 0, profile: by
         image.load_read = read_or_refuse  # whatever another library set LOAD_TRUNCATED_IMAGES to
     if image.format == "TIFF":  # would check Pillow's own pixel limit when it allocates
         image.im = Image.new(image.mode, _stored_tiff_size(image), None).im
-    image.load()
+    with refusing_damage() if image.format == "TIFF" else nullcontext():
+        image.load()
     if profile:
         image.info["icc_profile"] = profile
     return flatten(image, options)
@@ -128,22 +146,32 @@ def _geometry(image: Any) -> tuple[Size, int]:
 
 
 def open_tiff(source: Encoded, file: BinaryIO, limits: Limits, page: int) -> Picture:
+    file.seek(0)
     try:
-        image = open_file(file, limits, page)
+        image = None if file.read(4) == b"MM\0+" else open_file(file, limits, page)  # big-endian BigTIFF
     except SyntaxError as error:
         if "pixel mode" not in str(error):
             raise
-    else:
-        tags = image.tag_v2
-        limits.check_pixels(tags.get(_TILE_WIDTH, 0), tags.get(_TILE_HEIGHT, 0))
-        bits = tags.get(BITS_PER_SAMPLE, (1,))[0]
-        misread = bits > 8 and tags.get(_PLANAR) == 2 and len(image.getbands()) > 1
-        misread |= bits == 32 and (tags.prefix == b"MM" or tags.get(_SAMPLE_FORMAT, (1,))[0] == 1)
-        if not misread:
+        image = None
+    if image is not None:
+        limits.check_pixels(image.tag_v2.get(_TILE_WIDTH, 0), image.tag_v2.get(_TILE_HEIGHT, 0))
+        if not _is_misread(image):
             return PillowPicture(source, image, page)
     from mmproc.media.tiff import DeepTiffPicture
 
     return DeepTiffPicture(source, limits, page)
+
+
+def _is_misread(tiff: Any) -> bool:
+    tags = tiff.tag_v2
+    bits, sample_format = tags.get(BITS_PER_SAMPLE, (1,))[0], tags.get(_SAMPLE_FORMAT, (_UNSIGNED,))[0]
+    if tags.get(_PLANAR) == 2 and len(tiff.getbands()) > 1:
+        return bool(bits > 8 or tiff.mode == "LA")
+    if bits == 32:
+        return bool(
+            tags.prefix == b"MM" or sample_format == _UNSIGNED or tags.get(PHOTOMETRIC) == WHITE_IS_ZERO
+        )
+    return False
 
 
 class PillowPicture(Picture):

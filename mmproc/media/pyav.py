@@ -9,22 +9,30 @@ from typing import cast
 import av
 from av.video.reformatter import VideoReformatter
 
+from mmproc.errors import DecodeError
 from mmproc.limits import Limits
 from mmproc.media.arrays import Pixels, Size, to_rgb
 from mmproc.media.options import DecodeOptions
 from mmproc.media.orientation import turned, upright
 from mmproc.media.seeking import decode_frames
 from mmproc.media.sources import Encoded
+from mmproc.media.timing import Progress
 from mmproc.media.track import read_track
 from mmproc.media.video import VideoReader
+
+# Colour matrices by their numbers in H.273. FFmpeg converts only the first set.
+_MATRICES = (0, 1, 2, 4, 5, 6, 7, 9)
+_NEAREST_MATRIX = {3: 2, 10: 9}  # as players do: reserved means unnamed, and BT.2020's two forms are one
 
 
 class PyAVReader(VideoReader):
     _source: Encoded
 
-    def __init__(self, source: Encoded, options: DecodeOptions, limits: Limits) -> None:
+    def __init__(
+        self, source: Encoded, options: DecodeOptions, limits: Limits, progress: Progress | None
+    ) -> None:
         super().__init__(source, options, limits)
-        self._track = track = read_track(source, limits)
+        self._track = track = read_track(source, limits, progress)
         self.size, self.timing = turned(track.size, track.orientation), track.timing
 
     def _decode(self, indices: list[int], size: Size | None, threads: int) -> Generator[Pixels]:
@@ -34,6 +42,9 @@ class PyAVReader(VideoReader):
         stored_size = turned(size or self.size, track.orientation)
         with closing(decode_frames(self._source, track, indices, self._limits, threads)) as frames:
             for frame in frames:
+                frame.colorspace = _NEAREST_MATRIX.get(frame.colorspace, frame.colorspace)
+                if frame.colorspace not in _MATRICES and not frame.format.is_rgb:
+                    raise DecodeError(f"the video's colour matrix, number {frame.colorspace}, is unsupported")
                 if size and frame.format.name.startswith("yuv"):  # as one step it would be slower than exact
                     frame = shrinker.reformat(frame, *stored_size, interpolation="BILINEAR", threads=1)
                 yield upright(self._convert(frame, stored_size, converter), track.orientation)

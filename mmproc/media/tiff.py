@@ -1,4 +1,4 @@
-"""The deep TIFFs that Pillow refuses or misreads, such as float RGB and 16-bit planes."""
+"""The TIFFs that Pillow refuses or misreads, such as float RGB, 16-bit planes and CMYK with alpha."""
 
 from __future__ import annotations
 
@@ -13,15 +13,15 @@ from PIL import Image
 
 from mmproc.errors import DecodeError, MissingDependencyError
 from mmproc.limits import Limits
-from mmproc.media.arrays import Pixels, Size, to_8_bits
-from mmproc.media.colour import flatten
+from mmproc.media.arrays import Pixels, Size, to_8_bits, to_rgb
+from mmproc.media.colour import WHITE_IS_ZERO, flatten
 from mmproc.media.image import Picture
 from mmproc.media.options import DecodeOptions
 from mmproc.media.orientation import ORIENTATION_TAG, known_orientation
 from mmproc.media.pillow import check_page
 from mmproc.media.sources import Encoded
 
-_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB = 0, 1, 2
+_MODES = {WHITE_IS_ZERO: "L", 1: "L", 2: "RGB", 5: "CMYK"}  # by photometric interpretation
 _PREMULTIPLIED, _STRAIGHT = 1, 2
 
 
@@ -35,8 +35,8 @@ class DeepTiffPicture(Picture):
             limits.check(
                 "max_decoded_bytes", max(found.nbytes, math.prod(found.chunks)), "too many decoded bytes"
             )
-            if found.photometric not in (_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB) or found.imagedepth != 1:
-                raise DecodeError("a TIFF with these samples must be a flat grey or RGB picture")
+            if found.photometric not in _MODES or found.imagedepth != 1:
+                raise DecodeError("a TIFF with these samples must be a flat grey, RGB or CMYK picture")
             ends = [
                 start + length for start, length in zip(found.dataoffsets, found.databytecounts, strict=False)
             ]
@@ -60,15 +60,16 @@ class DeepTiffPicture(Picture):
                 raise MissingDependencyError(
                     "this TIFF's compression needs: pip install imagecodecs"
                 ) from error
-            colours, extra = 3 if page.photometric == _RGB else 1, next(iter(page.extrasamples), 0)
+            mode, extra = _MODES[page.photometric], next(iter(page.extrasamples), 0)
             samples = np.moveaxis(samples[:, 0], 0, -1).reshape(*self.size[::-1], -1)
-            pixels = to_8_bits(samples[..., :colours])
-            pixels = 255 - pixels if page.photometric == _WHITE_IS_ZERO else pixels
-            mode = "RGB" if colours == 3 else "L"
-            if extra in (_PREMULTIPLIED, _STRAIGHT):
-                pixels = np.dstack([pixels, to_8_bits(samples[..., colours])])
-                mode += "a" if extra == _PREMULTIPLIED else "A"
-            image = Image.frombytes(mode, self.size, pixels.tobytes())
-            image.info["icc_profile"] = page.iccprofile
+            pixels = to_8_bits(samples[..., : len(mode)])
+            pixels = 255 - pixels if page.photometric == WHITE_IS_ZERO else pixels
+            alpha = to_8_bits(samples[..., len(mode), None]) if extra in (_PREMULTIPLIED, _STRAIGHT) else None
+            profile = page.iccprofile
         self._source.check_unchanged()
-        return flatten(image, options)
+        if alpha is not None and extra == _PREMULTIPLIED:
+            pixels = np.minimum(pixels * np.uint16(255) // np.maximum(alpha, 1), 255).astype(np.uint8)
+        image = Image.frombytes(mode, self.size, pixels.tobytes())
+        image.info["icc_profile"] = profile
+        rgb = flatten(image, options)
+        return rgb if alpha is None else to_rgb(np.dstack([rgb, alpha]), options.background)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +14,12 @@ from mmproc.media.options import check_number
 DEFAULT_FPS = 2.0  # of frames that come with no times: the rate at which most models sample
 _JITTER = 0.25  # in frames: cameras' clocks wobble, yet sampling by index finds the same frames
 _ROUNDING = 0.00101  # in seconds: Matroska and FLV store milliseconds
+
+Progress = Callable[[int, float, int], None]
+"""Told the frames and seconds found so far in a file that is read through, and a frame's RGB bytes.
+
+None of these is too high, so it may raise to refuse the file early.
+"""
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from mmproc.errors import DecodeError
 from mmproc.limits import Limits
 from mmproc.media.arrays import Size
 from mmproc.media.container import decoder_options, demuxer_name, open_container, video_streams
+from mmproc.media.mp4 import has_bad_track_id
 from mmproc.media.orientation import matrix_orientation
 from mmproc.media.packets import (
     UNKNOWN,
@@ -31,7 +32,7 @@ from mmproc.media.packets import (
     scan,
 )
 from mmproc.media.sources import Encoded
-from mmproc.media.timing import Timing
+from mmproc.media.timing import Progress, Timing
 from mmproc.media.truncation import CUT_SHORT, is_cut_short
 
 _FIRST_FRAME_WITHIN = 2000  # packets
@@ -57,8 +58,11 @@ class Track:
     """The file does not say in which order frames are shown, so they are counted as they are decoded."""
 
 
-def read_track(source: Encoded, limits: Limits) -> Track:
+def read_track(source: Encoded, limits: Limits, progress: Progress | None = None) -> Track:
     """Map the film in a file. A stream of one frame beside another stream is cover art."""
+    with source.open() as file:
+        if has_bad_track_id(file, source.size):
+            raise DecodeError("the video is damaged: a track's id is out of range")
     tracks: list[Track] = []
     while True:
         with open_container(source, limits) as container:
@@ -66,32 +70,22 @@ def read_track(source: Encoded, limits: Limits) -> Track:
                 if is_cut_short(file, source.size, demuxer_name(container)):
                     raise DecodeError(CUT_SHORT)
             streams = video_streams(container)[:_STREAMS_TRIED]
-            tracks.append(_read_stream(source, container, streams[len(tracks)], limits))
+            tracks.append(_read_stream(source, container, streams[len(tracks)], limits, progress))
         if len(tracks[-1].positions) > 1:
             return tracks[-1]
         if len(tracks) == len(streams):
             return tracks[0]
 
 
-def count_opening(source: Encoded, limits: Limits) -> tuple[int, int]:
-    """The frames in a film and their RGB bytes, counted only until one of those is past its limit."""
-    with open_container(source, limits) as container:
-        stream, count = video_streams(container)[0], 0
-        frame_bytes = 3 * int(stream.width * min(stream.sample_aspect_ratio or 1, 1)) * stream.height
-        for packet in demux(container, stream):
-            count += not packet.is_discard
-            if count > limits.max_frames or count * frame_bytes > limits.max_decoded_bytes:
-                break
-    return count, count * frame_bytes
-
-
-def _read_stream(source: Encoded, container: InputContainer, stream: VideoStream, limits: Limits) -> Track:
+def _read_stream(
+    source: Encoded, container: InputContainer, stream: VideoStream, limits: Limits, progress: Progress | None
+) -> Track:
     _check_headers(source, stream, limits)
     demuxer, packets, watcher = demuxer_name(container), demux(container, stream), _FirstFrame(stream, limits)
     opening = list(islice(packets, _OPENING))
     table = from_mp4_index(source, stream, opening) if demuxer == "mov" else None
     watched = watcher.watch(chain(opening, packets))
-    table = table or scan(stream, watched, limits)
+    table = table or scan(source, stream, watched, limits, progress)
     while watcher.frame is None and next(watched, None) is not None:
         pass
     if (first := watcher.frame) is None or first.pts is None:
@@ -122,8 +116,9 @@ def _check_headers(source: Encoded, stream: VideoStream, limits: Limits) -> None
             for declared in container.streams.video:
                 if declared.index == stream.index:
                     limits.check_frame_pixels(declared.width, declared.height)
-    limits.check("max_source_frames", stream.frames, "too many frames in the file")
-    if len(entries := stream.index_entries) and entries[-1].pos + entries[-1].size > source.size:
+    entries = stream.index_entries  # not `stream.frames`, which in an AVI written to a pipe is a billion
+    limits.check("max_source_frames", len(entries), "too many frames in the file")
+    if len(entries) and entries[-1].pos + entries[-1].size > source.size:
         raise DecodeError(CUT_SHORT)
 
 
@@ -159,7 +154,12 @@ def _order(
     """The positions of the frames that are shown, their times, and whether they must be counted."""
     tick, lengths = stream.time_base or Fraction(1), table.lengths
     rates = [float(rate) for rate in (stream.average_rate, stream.guessed_rate) if rate]
-    stamps = table.pts if demuxer != "avi" and _tells_time(table.pts) else table.dts
+    pts = table.pts
+    if (
+        demuxer == "matroska" and pts[first] != UNKNOWN
+    ):  # a cut can leave packets before 0, which lose their time
+        pts = np.where((pts == UNKNOWN) & (np.arange(len(pts)) < first + _OPENING), pts[first] - 1, pts)
+    stamps = pts if demuxer != "avi" and _tells_time(pts) else table.dts
     if not _tells_time(stamps):  # a raw stream, which has only a rate
         tick, stamps = 1 / Fraction(stream.guessed_rate or 25), np.arange(len(stamps))
         lengths, rates = np.ones_like(stamps), [float(1 / tick)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 
 import numpy as np
@@ -17,7 +17,7 @@ from mmproc.media.formats import HEAD_BYTES, identify
 from mmproc.media.image import open_image
 from mmproc.media.options import DecodeOptions
 from mmproc.media.sources import ArraySource, Encoded, FrameList, Source
-from mmproc.media.timing import Timing
+from mmproc.media.timing import Progress, Timing
 
 
 class VideoReader(ABC):
@@ -82,6 +82,7 @@ def open_video(
     limits: Limits,
     fps: float | None = None,
     timestamps: ArrayLike | None = None,
+    progress: Progress | None = None,
 ) -> VideoReader:
     """Read a video's headers. `fps` or `timestamps` give the times of a list or array of frames."""
     with source.reading():
@@ -97,24 +98,26 @@ def open_video(
             raise OptionError("a video file has its own times; only a list or array of frames takes them")
         with source.open() as file:
             kind = identify(file.read(HEAD_BYTES))
-        reader = _file_reader(kind, options.video_backend)(source, options, limits)
+        reader = _open_file(source, kind, options, limits, progress)
         if kind in ("AVIF", "HEIC") and len(reader.times) == 1:  # FFmpeg would give one tile of it
             raise DecodeError(f"not a video: it is an image ({kind})")
         return reader
 
 
-def _file_reader(kind: str | None, backend: str) -> Callable[[Encoded, DecodeOptions, Limits], VideoReader]:
-    if backend == "decord":
+def _open_file(
+    source: Encoded, kind: str | None, options: DecodeOptions, limits: Limits, progress: Progress | None
+) -> VideoReader:
+    if options.video_backend == "decord":
         from mmproc.media.decord import DecordReader
 
-        return DecordReader
+        return DecordReader(source, options, limits, progress)
     if kind == "WebP":
         from mmproc.media.animation import WebPReader
 
-        return WebPReader
+        return WebPReader(source, options, limits)
     from mmproc.media.pyav import PyAVReader
 
-    return PyAVReader
+    return PyAVReader(source, options, limits, progress)
 
 
 class _ListReader(VideoReader):

@@ -1,5 +1,6 @@
 """Seeded cuts and corruptions. Each gives a result or a refusal, and a cut never passes for the whole."""
 
+import io
 from contextlib import suppress
 from functools import cache
 
@@ -105,3 +106,22 @@ def test_a_hole_in_a_video_is_refused_with_its_time(threads):
     with pytest.raises(DecodeError, match=r"damaged near [12]\.\d+ s"):
         load_video(data, num_threads=threads)
     assert np.array_equal(load_video(data, end_time=1).frames, load_video(PLAIN.data, end_time=1).frames)
+
+
+def test_a_negative_track_id_is_refused_before_ffmpeg_sees_it():
+    data = bytearray(whole("fragments.mp4"))
+    data[data.index(b"tkhd") + 16] = 0x80
+    with pytest.raises(DecodeError, match="track's id"):
+        load_video(data)
+
+
+@pytest.mark.parametrize(("mode", "compression"), [("RGB", "tiff_lzw"), ("1", "group4")])
+def test_a_hole_in_a_tiff_is_refused_in_silence(mode, compression, capfd):
+    data = bytearray(encode(card().convert(mode), "TIFF", compression=compression))
+    data[40:240] = np.random.default_rng(0).bytes(200)
+    with pytest.raises(DecodeError, match="damaged"):
+        load_image(data)
+    assert not capfd.readouterr().err
+    with suppress(OSError):
+        Image.open(io.BytesIO(data)).load()
+    assert capfd.readouterr().err  # the program's own use of Pillow is as it was

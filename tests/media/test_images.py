@@ -196,6 +196,24 @@ def test_deep_samples_are_scaled():
     assert_shows(faint, on("white", cutout()), 0.01)
 
 
+def test_tiffs_that_pillow_misreads():
+    rgba, grey = np.array(cutout()), np.array(card().convert("L"))
+    inks = np.dstack([255 - rgba[..., :3], 0 * grey, rgba[..., 3]])
+    planes = np.moveaxis(np.array(cutout().convert("LA")), 2, 0)
+    straight, white = {"extrasamples": [2]}, (255, 255, 255)
+    for data, seen in [
+        (tiff(np.array(card()), bigtiff=True, byteorder=">"), card()),
+        (tiff(inks, photometric="separated", planarconfig="contig", **straight), on(white, cutout())),
+        (
+            tiff(planes, planarconfig="separate", **straight),
+            on(white, cutout().convert("LA").convert("RGBA")),
+        ),
+        (tiff(1 - grey / np.float32(255), photometric="miniswhite"), card().convert("L").convert("RGB")),
+        (tiff(grey * np.int16(128)), card().convert("L").convert("RGB")),
+    ]:
+        assert_shows(data, seen, tolerance=1)
+
+
 def test_a_dark_16_bit_picture_stays_dark():
     dark = Image.fromarray(np.full((8, 8), 200, np.uint16))
     assert {load_image(encode(dark, kind)).max() for kind in ("PNG", "TIFF", "PPM")} == {1}

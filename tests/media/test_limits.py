@@ -29,6 +29,8 @@ LIVE = Clip("vp9_live.webm", "libvpx-vp9", muxer=(("live", "1"),))
         ("image", card(), "max_image_pixels", 168 * 112),
         ("image", encode(card(), "JPEG"), "max_image_pixels", 168 * 112),
         ("image", encode(card(), "WEBP"), "max_image_pixels", 168 * 112),
+        ("image", encode(card(), "WEBP", lossless=True), "max_image_pixels", 168 * 112),
+        ("image", encode(card(), "WEBP", xmp=b"<x/>"), "max_image_pixels", 168 * 112),
         ("image", PNG, "max_decoded_bytes", 168 * 112 * 3),
         ("video", PLAIN.data, "max_item_bytes", len(PLAIN.data)),
         ("video", PLAIN.data, "max_image_pixels", 224 * 128),
@@ -96,7 +98,7 @@ def test_a_bad_limit_is_named(value):
 def test_pillows_own_limit_is_neither_used_nor_changed(monkeypatch):
     from PIL import Image
 
-    files = [encode(card(800, 800).convert("P"), kind) for kind in ("PNG", "TIFF", "BMP")]
+    files = [encode(card(800, 800).convert("P"), kind) for kind in ("PNG", "TIFF", "BMP", "WEBP", "GIF")]
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 200_000)
     assert all(load_image(data).shape == (800, 800, 3) for data in files)
     assert Image.MAX_IMAGE_PIXELS == 200_000
@@ -123,13 +125,22 @@ def test_a_two_hour_film_is_within_the_defaults(tmp_path, processor):
         load_video(path)
 
 
-def test_a_long_file_taken_whole_is_refused_from_its_opening(monkeypatch):
-    monkeypatch.setattr("mmproc.media.load._LONG_FILE", 0)
-    assert len(load_video(LIVE.data, limits=Limits(max_frames=40)).frames) == 40
-    with pytest.raises(LimitError, match=r"opening alone.*got 6, limit is 5"):
-        load_video(LIVE.data, limits=Limits(max_frames=5))
-    with pytest.raises(LimitError, match=r"opening alone.*max_decoded_bytes"):
-        load_video(LIVE.data, limits=Limits(max_decoded_bytes=1 << 20))
+def test_a_long_file_with_no_index_is_refused_from_its_opening(tmp_path):
+    path = film(tmp_path / "film.mkv", seconds=200)
+    for options, count in [({}, 5000), ({"fps": 5}, 1000), ({"num_frames": 300}, 300)]:
+        for name, enough in [("max_frames", count), ("max_decoded_bytes", count * 64 * 32 * 3)]:
+            with pytest.raises(LimitError, match=f"opening alone.*{name}"):
+                load_video(path, limits=Limits(**{name: enough // 2}), **options)
+        assert len(load_video(path, limits=Limits(max_frames=count), **options).frames) == count
+    assert len(load_video(path, start_time=199, limits=Limits(max_frames=25)).frames) == 25
+
+
+def test_far_too_many_frames_are_told_from_a_sample(tmp_path, monkeypatch):
+    monkeypatch.setattr("mmproc.media.packets._FAIR_SAMPLE", 1024)
+    path = film(tmp_path / "film.mkv", seconds=200)
+    with pytest.raises(LimitError, match="by its size and duration"):
+        load_video(path, num_frames=1, limits=Limits(max_source_frames=3000))
+    assert load_video(path, num_frames=1, limits=Limits(max_source_frames=5000)).duration == 200
 
 
 CAPPED = """

@@ -3,6 +3,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 from itertools import islice
+from types import SimpleNamespace
 
 import av
 import numpy as np
@@ -128,7 +129,7 @@ def test_an_mp4s_index_tells_what_its_packets_do(clip):
         everything = list(packets.demux(container, stream))
         source = open_source(clip.data, MediaPolicy(), Limits())
         indexed = packets.from_mp4_index(source, stream, everything[:16])
-        scanned = packets.scan(stream, everything, Limits())
+        scanned = packets.scan(source, stream, everything, Limits())
     assert np.array_equal(indexed.pts, scanned.pts)
     assert indexed.keyframes == scanned.keyframes
     assert reader(clip.data).duration == pytest.approx(clip.duration)
@@ -141,6 +142,40 @@ def test_a_recording_that_starts_between_keyframes():
     assert 0 < numbers[0] < 60
     assert numbers == list(range(numbers[0], 200))
     assert video.timestamps == pytest.approx(np.arange(len(numbers)) * 0.04)
+
+
+def test_a_cut_that_leaves_a_packet_before_time_zero():
+    buffer = io.BytesIO()
+    with av.open(buffer, "w", "matroska", container_options={"avoid_negative_ts": "disabled"}) as file:
+        reel = add_clip(file, OPEN_GOP.like("hevc.mkv", codec="libx265"))
+        at = next(
+            i for i, packet in enumerate(reel) if i and packet.is_keyframe and reel[i + 1].pts < packet.pts
+        )
+        zero = reel[at].pts
+        for packet in reel[at:]:
+            packet.pts, packet.dts = packet.pts - zero, packet.dts - zero
+            file.mux(packet)
+    for options in ({}, {"num_frames": 3}):
+        video = load_video(buffer.getvalue(), **options)
+        assert read_numbers(video.frames) == np.rint(video.timestamps * 25 + zero / 40).tolist()
+        assert video.duration == pytest.approx(8 - zero / 1000)
+
+
+def test_an_avi_written_to_a_pipe():
+    chunks = []
+    with av.open(SimpleNamespace(write=chunks.append), "w", "avi") as file:
+        file.mux(add_clip(file, Clip("piped.avi")))
+    assert read_numbers(load_video(b"".join(chunks)).frames) == PLAIN.numbers
+
+
+def test_colour_matrices_that_ffmpeg_does_not_convert():
+    def tagged(matrix):
+        clip = Clip(f"matrix_{matrix}.ts", frame_ms=(100,) * 3, tuning=f"colormatrix={matrix}")
+        return load_video(clip.data).frames
+
+    assert np.array_equal(tagged("bt2020c"), tagged("bt2020nc"))
+    with pytest.raises(DecodeError, match="colour matrix"):
+        tagged("YCgCo")
 
 
 def test_joined_recordings_with_a_change_of_size():
