@@ -71,7 +71,8 @@ def to_8_bits(samples: NDArray[Any], levels: Levels | None = None) -> Pixels:
     out = np.empty(samples.shape, np.uint8)
     rows = max(_STRIP_SAMPLES // samples[0].size, 1)
     for top in range(0, len(samples), rows):
-        strip = (samples[top : top + rows].astype(np.float64) - black) * (255 / (white - black))
+        with np.errstate(invalid="ignore", over="ignore"):  # NaN becomes black
+            strip = (samples[top : top + rows].astype(np.float64) - black) * (255 / (white - black))
         out[top : top + rows] = np.rint(np.nan_to_num(strip, copy=False).clip(0, 255))
     return out
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import logging
 import math
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -23,6 +25,10 @@ from mmproc.media.sources import Encoded
 
 _MODES = {WHITE_IS_ZERO: "L", 1: "L", 2: "RGB", 5: "CMYK"}  # by photometric interpretation
 _PREMULTIPLIED, _STRAIGHT = 1, 2
+
+# tifffile logs each bad tag that it passes over, which reaches standard error unless logging is set up.
+_thread = threading.local()
+logging.getLogger("tifffile").addFilter(lambda _: not getattr(_thread, "reading", False))
 
 
 class DeepTiffPicture(Picture):
@@ -45,10 +51,14 @@ class DeepTiffPicture(Picture):
 
     @contextmanager
     def _open(self) -> Iterator[Any]:
-        with self._source.open() as file, tifffile.TiffFile(file) as tiff:
-            if self._page:
-                check_page(self._page, len(tiff.pages))
-            yield tiff.pages[self._page]
+        _thread.reading = True
+        try:
+            with self._source.open() as file, tifffile.TiffFile(file) as tiff:
+                if self._page:
+                    check_page(self._page, len(tiff.pages))
+                yield tiff.pages[self._page]
+        finally:
+            _thread.reading = False
 
     def decode(self, options: DecodeOptions, at_least: Size | None) -> Pixels:
         with self._open() as page:

@@ -71,6 +71,7 @@ def test_samples_have_transformers_pixels(tmp_path):
     PHOTO.save(tmp_path / "photo.png")
     for path in [*SAMPLES.glob("*.jpg"), tmp_path / "photo.png"]:
         assert np.array_equal(load_image(path), their_image(str(path)))
+    for path in SAMPLES.glob("*.jpg"):  # torchcodec cannot read a PNG in a process that has loaded decord
         assert np.array_equal(load_image(path), load_image_as_tensor(str(path)).permute(1, 2, 0))
 
 
@@ -212,6 +213,12 @@ def test_tiffs_that_pillow_misreads():
         (tiff(grey * np.int16(128)), card().convert("L").convert("RGB")),
     ]:
         assert_shows(data, seen, tolerance=1)
+
+
+def test_a_bad_tag_of_a_deep_tiff_is_passed_over_in_silence(caplog):
+    data = tiff(np.array(card()) / np.float32(255), photometric="rgb", byteorder="<")
+    assert_shows(data.replace(b"\x31\x01\x02\0", b"\x31\x01\x63\0", 1), card())  # Software, of no type
+    assert not caplog.records
 
 
 def test_a_dark_16_bit_picture_stays_dark():
