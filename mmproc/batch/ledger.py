@@ -71,6 +71,7 @@ class Ledger:
 
     def __enter__(self) -> Self:
         with writing(self.path):
+            self._is_unused = not os.path.lexists(self.path)
             self._fd = self._open_locked(self.path)
             try:
                 self._scan()
@@ -83,6 +84,8 @@ class Ledger:
         with writing(self.path):
             try:
                 os.fsync(self._fd)
+                if self._is_unused and not os.fstat(self._fd).st_size:  # a refused job leaves no file
+                    self.path.unlink(missing_ok=True)
             finally:
                 os.close(self._fd)
 
@@ -101,6 +104,7 @@ class Ledger:
 
     def begin(self) -> None:
         """Repair a torn last line, and take out the error rows if they are to run again."""
+        self._is_unused = False
         with writing(self.path):
             os.ftruncate(self._fd, self._end)
             if self._end and os.pread(self._fd, 1, self._end - 1) != b"\n":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
 import inspect
 import json
 import sys
@@ -69,6 +70,8 @@ def sampling_flags(command: Callable[..., None]) -> Callable[..., None]:
 
 def quiet_loading() -> None:
     """Silence transformers' notices, and its progress bars too unless they go to a terminal."""
+    if not importlib.util.find_spec("torch"):  # transformers would say so before the engine names the extra
+        return
     from transformers import logging
 
     logging.set_verbosity_error()

@@ -44,12 +44,13 @@ def test_preprocessing_leaves_room_only_for_an_answer_that_a_row_asks_for(model,
     ("options", "message"),
     [
         ({"max_tokens": 3}, r"GenerationConfig\(max_new_tokens="),
+        ({"dtype": "float7"}, "float7"),
         ({"worker": 3}, "did you mean 'workers'"),
         ({"engine_options": {"max_num_seq": 3}}, "did you mean 'max_num_seqs'"),
         ({"engine_options": 3}, "must be a mapping"),
     ],
 )
-def test_a_mistaken_option_is_refused_before_anything_is_written(model, tmp_path, options, message):
+def test_a_mistaken_option_is_refused_and_leaves_no_output(model, tmp_path, options, message):
     with pytest.raises(OptionError, match=message):
         run_batch(model, [{"prompt": "Hi"}], tmp_path / "out.jsonl", **options)
     assert not (tmp_path / "out.jsonl").exists()
