@@ -59,8 +59,10 @@ class MediaItem:
         """Map points (..., 2) or boxes (..., 4), x first, from the model's coordinates to source pixels."""
         try:
             values = np.asarray(coordinates, np.float64)
-        except (TypeError, ValueError) as error:
+        except (OverflowError, TypeError, ValueError) as error:
             raise OptionError(f"coordinates must be numbers: {error}") from None
+        if values.shape == (0,):  # the model found nothing
+            return values
         if values.ndim == 0 or values.shape[-1] not in (2, 4):
             raise OptionError(f"expected points (x, y) or boxes (x1, y1, x2, y2), got shape {values.shape}")
         scale = np.divide(self.source_size, self.coordinate_range or self.resized_size)

@@ -109,6 +109,8 @@ def _message(message: Any, where: str) -> Message:
         role, content = fields.pop("role", None), fields.pop("content", None)
         if not isinstance(role, str) or role not in _ROLES:
             raise RequestError(unknown("role", role, _ROLES))
+        if not isinstance(fields.get("tool_calls", ()), list | tuple):
+            raise RequestError(f"tool_calls must be a list, got {_kind(fields['tool_calls'])}")
         if content is None and not fields.get("tool_calls"):
             raise RequestError("the message has no content")
         if misplaced := [name for name in ("image", "images", "video", "videos") if name in fields]:
@@ -128,7 +130,7 @@ def _part(part: Any, where: str) -> str | MediaPart:
         if not isinstance(part, Mapping):
             raise RequestError(f"a part must be a dict with a type, got {_kind(part)}")
         fields = _present(part)
-        spelling = fields.pop("type", None) or next((name for name in _KINDS if name in fields), None)
+        spelling = fields.pop("type", next((name for name in _KINDS if name in fields), None))
         if not isinstance(spelling, str) or spelling not in _KINDS:
             raise RequestError(unknown("part type", spelling, _KINDS))
         if _KINDS[spelling] != "text":

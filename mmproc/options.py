@@ -25,9 +25,16 @@ _ALIASES = {
     "video_end": "end_time",
     "sample_fps": "source_fps",
 }
-_RANGES = (("min_pixels", "max_pixels"), ("min_frames", "max_frames"), ("start_time", "end_time"))
+_RANGES = (
+    ("min_pixels", "max_pixels"),
+    ("shortest_edge", "longest_edge"),
+    ("min_frames", "max_frames"),
+    ("start_time", "end_time"),
+)
 _FRAME_CHOICE = ("fps", "num_frames", "do_sample_frames")
 _LARGEST = 2**53
+_SLOWEST = 1e-6
+_LATEST_SECONDS = 1e12
 
 
 def refuse(name: str, expected: str, value: Any) -> OptionError:
@@ -58,16 +65,21 @@ def count(name: str, value: Any) -> int:
 
 
 def number(name: str, value: Any, least: float = 0, most: float = _LARGEST) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not least <= float(value) <= most:
+    if not least <= _real(value) <= most:
         span = f"of at least {least:g}" if most == _LARGEST else f"from {least:g} to {most:g}"
         raise refuse(name, f"a number {span}", value)
     return float(value)
 
 
 def rate(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < _LARGEST:
+    if not _real(value) > 0:
         raise refuse(name, "a number above 0", value)
-    return float(value)
+    return number(name, value, least=_SLOWEST)
+
+
+def _real(value: Any) -> Any:
+    """NaN, which no range holds, for what is not a number. Integers stay so: some are beyond any float."""
+    return value if isinstance(value, Real) and not isinstance(value, bool) else math.nan
 
 
 def mapping(name: str, value: Any) -> Mapping[str, Any]:
@@ -89,7 +101,7 @@ def edges(*names: str) -> Check:
 def _times(name: str, value: Any) -> tuple[float, ...]:
     if not isinstance(value, list | tuple) and np.ndim(value) != 1:
         raise refuse(name, "a list of seconds", value)
-    return tuple(number(f"each of {name}", time) for time in value)
+    return tuple(number(f"each of {name}", time, most=_LATEST_SECONDS) for time in value)
 
 
 SAMPLING: Mapping[str, Check] = {

@@ -107,7 +107,7 @@ class Pipeline:
     @contextmanager
     def _planned(self, job: Job, *, remember: bool) -> Iterator[tuple[Draft, Mapping[MediaPart, Item]]]:
         """The fitted draft, while the items' sources are open."""
-        if job.overflow not in POLICIES:
+        if not isinstance(job.overflow, str) or job.overflow not in POLICIES:
             raise OptionError(unknown("overflow policy", job.overflow, POLICIES))
         max_model_len = None if job.max_model_len is None else count("max_model_len", job.max_model_len)
         self._check_counts(job.prompt.parts)

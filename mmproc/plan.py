@@ -79,7 +79,8 @@ class Clip:
         return Clip(times, len(times) / duration, duration, False, low)
 
     def at_steps(self, steps: Ints) -> Frames:
-        if not self.constant_rate:
+        """If every step is taken, so is every frame: by time, some would repeat and others be lost."""
+        if not self.constant_rate and not np.array_equal(steps, np.arange(len(self))):
             wanted = self.times[0] + steps * (self.duration / len(self))
             steps = np.searchsorted(self.times, wanted + 1e-6, side="right") - 1
         return self._frames(steps)

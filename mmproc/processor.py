@@ -69,7 +69,9 @@ class MultiModalProcessor:
 
         family = family_class(checkpoint)
         planner = Planner(family, limits)
-        levels = planner.with_kwargs({}, mm_processor_kwargs)
+        levels = planner.with_kwargs(
+            {kind: family.preset(kind) for kind in family.options}, mm_processor_kwargs
+        )
         self.checkpoint = checkpoint
         self.tokenizer = Tokenizer(checkpoint)
         encoding = encoding_class(checkpoint, self.tokenizer)

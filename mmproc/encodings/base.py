@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmproc.checkpoint import Checkpoint
-from mmproc.image_processors.kernel import patchify
+from mmproc.image_processors.kernel import empty_patches, patchify
 from mmproc.inputs import Ints, MediaItem, Modality, ModelInputs
 from mmproc.plan import ItemPlan
 from mmproc.registry import Registry
@@ -54,6 +54,10 @@ class Encoding(ABC):
         """What replaces an item's marker. The item's tokens divide evenly among the placeholders in it."""
         return self.placeholders[plan.modality]
 
+    def lead_in(self, plan: ItemPlan) -> str:
+        """The text just before an item's first placeholder. It tells apart modalities that share one."""
+        return self.expand(plan).partition(self.placeholders[plan.modality])[0]
+
     def positions(self, plan: ItemPlan, length: int) -> Ints:
         """(3, length): the positions of one run of placeholders, from 0."""
         return np.broadcast_to(np.arange(length), (3, length))
@@ -66,7 +70,7 @@ class Encoding(ABC):
     def pixel_values(cls, items: Sequence[MediaItem]) -> NDArray[np.float32]:
         """The items' normalised patches, stacked."""
         shapes = [item.layout.shape(*item.pixels.shape[:3]) for item in items]
-        values = np.empty((sum(rows for rows, _ in shapes), shapes[0][1]), np.float32)
+        values = empty_patches((sum(rows for rows, _ in shapes), shapes[0][1]))
         start = 0
         for item, (rows, _) in zip(items, shapes, strict=True):
             patchify(item.pixels, item.layout, values[start : start + rows])

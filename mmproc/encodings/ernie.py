@@ -8,6 +8,7 @@ from mmproc.checkpoint import Checkpoint
 from mmproc.encodings.base import EncodingRegistry
 from mmproc.encodings.grid import GridEncoding
 from mmproc.inputs import TOKEN_TYPES, Ints, Modality
+from mmproc.plan import ItemPlan
 from mmproc.tokenizer import Tokenizer
 
 
@@ -50,3 +51,6 @@ class MakersErnieEncoding(ErnieEncoding):
 
     def markers(self, modality: Modality) -> Sequence[str]:
         return super().markers(modality) if modality == "image" else ("<|video@placeholder|>",)
+
+    def lead_in(self, plan: ItemPlan) -> str:
+        return dict(zip(TOKEN_TYPES, self.openers, strict=True))[plan.modality]

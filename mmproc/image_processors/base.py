@@ -13,7 +13,7 @@ from mmproc.errors import CheckpointError
 from mmproc.image_processors.kernel import Filter, resize
 from mmproc.inputs import Ints, Modality
 from mmproc.layout import PatchLayout, Pixels
-from mmproc.options import Check, Options
+from mmproc.options import Check, Options, layered
 from mmproc.plan import Clip, Frames, Grid, ItemPlan, Size
 from mmproc.registry import Registry
 
@@ -50,9 +50,17 @@ class ImageProcessor(ABC):
         """The checkpoint's settings for a modality."""
         return checkpoint.media_config(modality)
 
+    def preset(self, modality: Modality) -> Options:
+        """The checkpoint's settings that act as options, under all of the caller's."""
+        return {}
+
     def settle(self, modality: Modality, options: dict[str, Any]) -> Options:
         """Bring one level's options into the form that planning reads, and refuse contradictions."""
         return options
+
+    def layered(self, general: Options, specific: Options) -> Options:
+        """The options in force when one settled level is laid over another."""
+        return layered(general, specific)
 
     @abstractmethod
     def layout(self, modality: Modality) -> PatchLayout:

@@ -54,6 +54,11 @@ class ErnieImageProcessor(PatchImageProcessor):
     def layout(self, modality: Modality) -> PatchLayout:
         return replace(super().layout(modality), temporal_size=1)
 
+    def budget(self, modality: Modality, options: Options, frames: int = 1) -> tuple[int, int]:
+        """A maximum under the checkpoint's minimum displaces it, or small sources would still be enlarged."""
+        least, most = super().budget(modality, options, frames)
+        return least if least <= most or "min_pixels" in options else 1, most
+
     def sample(self, clip: Clip, options: Options) -> Ints:
         return strided_steps(len(clip), self.frames_wanted(clip, options))
 

@@ -65,6 +65,10 @@ class PatchImageProcessor(ImageProcessor):
         size = settings.get("size", {})
         return {**{_SIZE_KEYS.get(key, key): value for key, value in size.items() if value}, **settings}
 
+    def preset(self, modality: Modality) -> Options:
+        frames = self.settings[modality].get("num_frames")
+        return {"num_frames": count("num_frames", frames)} if frames and modality == "video" else {}
+
     def settle(self, modality: Modality, options: dict[str, Any]) -> Options:
         for key, value in options.pop("size", {}).items():
             if options.setdefault(_SIZE_KEYS[key], value) != value:
@@ -99,7 +103,7 @@ class PatchImageProcessor(ImageProcessor):
         least, most = (self.setting(modality, options, name) for name in ("min_pixels", "max_pixels"))
         if "total_pixels" in options:
             most = min(most, max(options["total_pixels"] * self.group // frames, 1))
-            least = min(least, most)
+            least = least if least <= most else 1  # enlarging rounds up, which would pass the bound
         return least, most
 
     def frame_bounds(self, options: Options) -> tuple[int, int]:
@@ -141,20 +145,18 @@ class PatchImageProcessor(ImageProcessor):
         )
 
     def shrink(self, plan: ItemPlan, scale: float, clip: Clip | None, options: Options) -> ItemPlan:
-        """A video gives up frames and resolution in equal measure."""
-        frames = plan.frames
-        if clip is not None and frames is not None:
-            groups = plan.token_grid[0]
-            kept = max(round(groups * math.sqrt(scale)), math.ceil(options.get("min_frames", 1) / self.group))
-            if kept < groups:
-                frames = clip.at_steps(strided_steps(len(clip), kept * self.group))
-                scale *= groups / kept
-        unit, (width, height) = self.unit(plan.modality), plan.resized_size
-        floor = min(options.get("min_pixels", 0) / (width * height), 1)
-        side_scale, rounding = (math.sqrt(floor), math.ceil) if scale < floor else (math.sqrt(scale), round)
-        width, height = (
-            max(rounding(side * min(side_scale, 1) / unit), 1) * unit for side in (width, height)
-        )
+        """A video gives up frames and resolution in equal measure; frames take up what rounding leaves."""
+        groups, rows, columns = plan.token_grid
+        fewest = 1 if clip is None else math.ceil(options.get("min_frames", 1) / self.group)
+        kept = min(max(round(groups * math.sqrt(scale)), fewest), groups)
+        area = min(scale * groups / kept, 1)
+        floor = min(options.get("min_pixels", 0) / math.prod(plan.resized_size), 1)
+        side_scale, rounding = (math.sqrt(floor), math.ceil) if area < floor else (math.sqrt(area), round)
+        columns, rows = (max(rounding(side * side_scale), 1) for side in (columns, rows))
+        frames, kept = plan.frames, max(int(scale * plan.num_tokens / (rows * columns)), kept)
+        if clip is not None and kept < groups:
+            frames = clip.at_steps(strided_steps(len(clip), kept * self.group))
+        width, height = (side * self.unit(plan.modality) for side in (columns, rows))
         return replace(self.plan_at(plan.source_size, (width, height), frames), stamped=plan.stamped)
 
     def grid_tokens(self, grid_thw: Grid) -> int:

@@ -141,6 +141,11 @@ class SmolVlmImageProcessor(Idefics3ImageProcessor):
             settings.setdefault("size", sampling["video_size"])
         return settings
 
+    def layered(self, general: Options, specific: Options) -> Options:
+        """A cap does not contradict a rate."""
+        rate = {"fps": general["fps"]} if "fps" in general and "num_frames" in specific else {}
+        return super().layered(general, {**rate, **specific})
+
     def sample(self, clip: Clip, options: Options) -> Ints:
         fps, most = options.get("fps", self.settings["video"]["fps"]), self._most_frames(options)
         wanted = min(max(round(fps * clip.duration), options.get("min_frames", 1)), most)

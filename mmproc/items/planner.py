@@ -11,7 +11,7 @@ from mmproc.inputs import Modality
 from mmproc.items.header import Header
 from mmproc.limits import Limits
 from mmproc.messages import MediaPart
-from mmproc.options import SOURCE_FACTS, Options, checked, layered, main_name, mapping, refuse, unknown
+from mmproc.options import SOURCE_FACTS, Options, checked, main_name, mapping, refuse, unknown
 from mmproc.plan import Clip, Frames, ItemPlan
 
 Levels = Mapping[Modality, Options]
@@ -36,35 +36,39 @@ class Planner:
             levels = {}
             for kind, table in tables.items():
                 shared = {name: value for name, value in given.items() if main_name(name) in table}
-                levels[kind] = general.get(kind, {})
+                levels[kind] = general[kind]
                 for level in (shared, scoped[kind]):
                     if level:
-                        levels[kind] = layered(levels[kind], self._family.settle(kind, checked(level, table)))
+                        settled = self._family.settle(kind, checked(level, table))
+                        levels[kind] = self._family.layered(levels[kind], settled)
         return levels
 
     def part_options(self, levels: Levels, part: MediaPart) -> Options:
-        kind = part.modality
         with located(part.where):
-            if kind not in levels:
-                raise RequestError(f"this model does not take {kind}")
-            if not part.options:
-                return levels[kind]
-            checks = {**self._family.options[kind], **SOURCE_FACTS[kind], "detail": _detail}
-            own = checked(part.options, checks, f"{kind} option for this model")
-            general = levels[kind]
-            if own.pop("detail", None) == "low":
-                general = layered(general, self._family.low_detail)
-            timed = "timestamps" in own or "source_fps" in own
-            if _holds_frames(part.source) and "fps" in own and "num_frames" in own and not timed:
-                own["source_fps"] = own.pop("fps")
-            return layered(general, self._family.settle(kind, own))
+            if part.modality not in levels:
+                raise RequestError(f"this model does not take {part.modality}")
+            general = levels[part.modality]
+            options = self._with_own(general, part) if part.options else general
+            self._limits.check("max_frames", options.get("num_frames", 0), "too many frames")
+        return options
+
+    def _with_own(self, general: Options, part: MediaPart) -> Options:
+        kind = part.modality
+        checks = {**self._family.options[kind], **SOURCE_FACTS[kind], "detail": _detail}
+        own = checked(part.options, checks, f"{kind} option for this model")
+        if own.pop("detail", None) == "low":
+            general = self._family.layered(general, self._family.low_detail)
+        untimed = _holds_frames(part.source) and not own.keys() & SOURCE_FACTS[kind]
+        sampled = "num_frames" in own or "num_frames" in general or general.get("do_sample_frames")
+        if untimed and sampled and "fps" in own:  # it describes the frames, so it displaces no choice
+            own["source_fps"] = own.pop("fps")
+        return self._family.layered(general, self._family.settle(kind, own))
 
     def plan(self, header: Header, options: Options) -> ItemPlan:
         clip = self._window(header, options)
         if clip is None:
             plan = self._family.plan_image(header.size, options)
         else:
-            self._limits.check("max_frames", options.get("num_frames", 0), "too many frames")
             frames = self._choose(clip, header, options)
             self._limits.check("max_frames", len(frames), "too many frames")
             plan = self._family.plan_video(header.size, frames, options)

@@ -54,7 +54,7 @@ class Fitter:
     shrink: Callable[[MediaPart, float], ItemPlan]
     max_model_len: int | None
 
-    def fit(self, policy: Overflow) -> Draft:
+    def fit(self, policy: str) -> Draft:
         draft = self._draft(self.prompt, self.plans)
         if self.max_model_len is None or len(draft) <= self._room:
             return draft

@@ -63,8 +63,7 @@ class Packer:
         keep = np.ones(len(ids), bool)
         starts: list[tuple[MediaPart, Ints]] = []
         while waiting:
-            next_id = ids[found[0]] if len(found) else None
-            part = next((p for p in waiting if self._placeholder_id[p.modality] == next_id), waiting[0])
+            part = self._owner(ids[: found[0] + 1], waiting, plans) if len(found) else waiting[0]
             waiting.remove(part)
             spans = self._take_spans(ids, found, part, plans[part])
             keep[spans[:, 1:]] = False
@@ -119,6 +118,20 @@ class Packer:
 
     def _placeholders_in(self, ids: Ints) -> Ints:
         return np.flatnonzero(np.logical_or.reduce([ids == i for i in self._placeholder_id.values()]))
+
+    def _owner(self, ids: Ints, waiting: Sequence[MediaPart], plans: Plans) -> MediaPart:
+        """The part whose first placeholder ends `ids`. The parts of one modality come in their order."""
+        firsts = {part.modality: part for part in reversed(waiting)}
+        fitting = [p for p in waiting if p in firsts.values() and self._placeholder_id[p.modality] == ids[-1]]
+        if len(fitting) < 2:
+            return (fitting or waiting)[0]
+
+        def announced(part: MediaPart) -> int:
+            lead_in = self._encoding.lead_in(plans[part])
+            before = self._tokenizer.decode(ids[-1 - len(lead_in.encode()) : -1].tolist())
+            return len(lead_in) if before.endswith(lead_in) else 0
+
+        return max(fitting, key=announced)
 
     def _take_spans(self, ids: Ints, found: Ints, part: MediaPart, plan: ItemPlan) -> Ints:
         """(runs, run length): the indices that the item fills, which must be the first of `found`."""

@@ -39,21 +39,27 @@ def multimodal_inputs(inputs: ModelInputs, encoding: Encoding) -> dict[str, Any]
     return result
 
 
+def token_fields(encoding: Encoding) -> set[str]:
+    """The fields of `multimodal_inputs` that have an entry for each token."""
+    return {"input_ids", "token_type_ids", "position_ids", *_extra_names(encoding)}
+
+
 def with_tokens(arrays: Mapping[str, Any], ids: Ints, encoding: Encoding) -> dict[str, Any]:
     """A copy of `multimodal_inputs` with text tokens appended. The media arrays are shared."""
-    extra_names = encoding.token_extras(ids, np.zeros_like(ids))
     longer = ModelInputs(
         "",
         np.asarray(arrays["input_ids"]),
         np.asarray(arrays["token_type_ids"]),
         np.asarray(arrays["position_ids"]).T,
-        token_extras={name: arrays[name] for name in extra_names},
+        token_extras={name: np.asarray(arrays[name]) for name in _extra_names(encoding)},
     ).with_tokens(ids.tolist())
     tokens = multimodal_inputs(longer, encoding)
-    return {
-        **arrays,
-        **{name: tokens[name] for name in ("input_ids", "token_type_ids", "position_ids", *extra_names)},
-    }
+    return {**arrays, **{name: tokens[name] for name in token_fields(encoding)}}
+
+
+def _extra_names(encoding: Encoding) -> list[str]:
+    nothing = np.empty(0, np.int64)
+    return list(encoding.token_extras(nothing, nothing))
 
 
 def grid_tokens(family: ImageProcessor, grid_thw: Any) -> int | list[int]:

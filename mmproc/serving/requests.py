@@ -54,7 +54,10 @@ class RequestProcessor:
         ids = self._defaults.token_ids("completion_token_ids", token_ids)
         if isinstance(inputs, ModelInputs):
             return inputs.with_tokens(ids.tolist())
-        if not isinstance(inputs, Mapping) or "position_ids" not in inputs:
+        if (
+            not isinstance(inputs, Mapping)
+            or not arrays.token_fields(self._pipeline.encoding) <= inputs.keys()
+        ):
             raise OptionError("append_completion_tokens takes a result's multimodal_inputs, or ModelInputs")
         return arrays.with_tokens(inputs, ids, self._pipeline.encoding)
 

@@ -1,10 +1,14 @@
 """Each option is honoured or refused, and the most specific wins."""
 
+import json
+import shutil
+
 import numpy as np
 import pytest
 
-from mmproc import load_video
-from mmproc.errors import OptionError
+from mmproc import MultiModalProcessor, load_video
+from mmproc.checkpoint import Checkpoint
+from mmproc.errors import LimitError, OptionError
 from tests.processor.reference import image, user, video
 from tests.support.media import SAMPLES, photo
 
@@ -25,10 +29,13 @@ def item(processor, part, **options):
         ({"mm_processor_kwargs": {"do_image_splitting": False}}, "unknown option for this model"),
         ({"mm_processor_kwargs": {"max_pixels": True}}, "max_pixels must be an integer"),
         ({"mm_processor_kwargs": {"min_pixels": 9, "max_pixels": 8}}, r"min_pixels \(9\) is above"),
+        ({"mm_processor_kwargs": {"size": {"shortest_edge": 9, "longest_edge": 8}}}, r"_edge \(9\) is above"),
         ({"mm_processor_kwargs": {"fps": 1, "num_frames": 4}}, "not both"),
         ({"mm_processor_kwargs": {"num_frames": 4, "target_frames": 6}}, "given twice"),
         ({"mm_processor_kwargs": {"size": {"height": 4}}}, "unknown key of size 'height'"),
         ({"mm_processor_kwargs": {"images_kwargs": {"fps": 1}}}, "unknown option 'fps'"),
+        ({"mm_processor_kwargs": {"fps": 10**400}}, "fps must be a number"),
+        ({"mm_processor_kwargs": {"fps": 1e-300}}, "fps must be a number"),
         ({"mm_processor_kwargs": "{}"}, "must be a dict"),
         ({"limit_mm_per_prompt": {"images": 1}}, "unknown modality 'images'"),
         ({"limit_mm_per_prompt": {"image": -1}}, "at least 0"),
@@ -104,6 +111,42 @@ def test_video_pixel_budgets(load, name):
     assert 8 <= bounded.num_tokens <= 40_000 / 28**2
 
 
+@pytest.fixture
+def with_video_settings(checkpoint, tmp_path):
+    def load(name, **settings):
+        shutil.copytree(checkpoint(name), tmp_path, dirs_exist_ok=True)
+        saved = Checkpoint.open(tmp_path)
+        video_processor = saved.media_config("video") | settings
+        config = saved.json("processor_config.json") | {"video_processor": video_processor}
+        (tmp_path / "processor_config.json").write_text(json.dumps(config))
+        return MultiModalProcessor.from_pretrained(tmp_path)
+
+    return load
+
+
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl", "ernie4_5_vl"])
+def test_a_checkpoint_can_fix_the_frame_count(with_video_settings, name):
+    processor = with_video_settings(name, fps=None, num_frames=18)
+    assert len(item(processor, video(CLIP)).timestamps) == 18
+    assert len(item(processor, video(CLIP, fps=6)).timestamps) == 24
+
+
+def test_a_maximum_holds_for_frames_that_the_checkpoint_would_enlarge(with_video_settings):
+    processor = with_video_settings("ernie4_5_vl", min_pixels=234_416, max_pixels=937_664)
+    frames = [photo(84, 56)] * 4
+    assert item(processor, video(frames, max_pixels=20_000)).resized_size == (84, 56)
+    assert item(processor, video(frames, total_pixels=40_000)).resized_size == (84, 56)
+
+
+def test_too_many_frames_are_refused_before_the_file_is_opened(load):
+    with pytest.raises(LimitError, match="too many frames"):
+        item(load(), video("absent.mkv"), num_frames=10**6)
+
+
+def test_a_cap_on_frames_keeps_the_more_general_rate(load):
+    assert len(item(load("smolvlm"), video(CLIP, num_frames=6), fps=4).timestamps) == 6
+
+
 def test_given_frames_can_be_sampled(load):
     processor, whole = load(), load_video(CLIP)
     expected = item(processor, video(CLIP, fps=3))
@@ -113,6 +156,13 @@ def test_given_frames_can_be_sampled(load):
         assert got.timestamps == pytest.approx(expected.timestamps)
     assert item(processor, video(whole.frames, fps=12, num_frames=4)).timestamps == (0, 1, 2, 3)
     assert item(processor, video(whole.frames, fps=12, max_frames=4)).timestamps == (0, 1, 2, 3)
+    for asked in ({"num_frames": 4}, {"fps": 1, "do_sample_frames": True}):
+        assert item(processor, video(whole.frames, fps=12), **asked).timestamps == (0, 1, 2, 3)
+
+
+def test_asking_for_as_many_frames_as_an_uneven_clip_has_loses_none(load):
+    times = (0, 0.1, 0.2, 0.3, 9, 20)
+    assert item(load(), video([photo(56, 56)] * 6, timestamps=times, fps=2)).timestamps == times
 
 
 def test_uneven_times_reach_positions_and_text(load):
@@ -133,5 +183,6 @@ def test_coordinates_map_back_to_the_source(load):
     assert absolute.to_source([56, 56, 224, 112]).tolist() == [200, 200, 800, 400]
     relative = item(load("qwen3_vl"), image(photo(800, 400)))
     assert relative.to_source([[250, 500], [1000, 0]]).tolist() == [[200, 200], [800, 0]]
+    assert relative.to_source([]).tolist() == []
     with pytest.raises(OptionError, match="points"):
         relative.to_source([1, 2, 3])

@@ -110,6 +110,15 @@ def test_a_video_gives_up_frames_but_still_covers_the_clip(load, name):
     assert 0.75 * length < len(inputs) < length
 
 
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl", "ernie4_5_vl"])
+def test_a_shrunk_video_leaves_no_room_for_two_more_pairs_of_frames(load, name):
+    processor = load(name, mm_processor_kwargs=BIG | {"total_pixels": 10**8})
+    messages = [user(video([picture(320, 180)] * 60, fps=2))]
+    for length in range(500, 1500, 125):
+        inputs = processor(messages, max_model_len=length, overflow="shrink")
+        assert length - len(inputs) < 2 * len(inputs) / inputs.items[0].token_grid[0]
+
+
 def test_shrinking_stops_at_the_callers_minimum(load):
     messages = [user(image(picture(1200, 800), min_pixels=300 * 28**2, **BIG))]
     assert load()(messages, max_model_len=450, overflow="shrink").items[0].num_tokens >= 300

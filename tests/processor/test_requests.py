@@ -58,6 +58,17 @@ def test_the_three_forms_agree_with_the_processor(load, name):
     np.testing.assert_equal(processor.request2ids(request), arrays)
 
 
+@pytest.mark.parametrize("name", ["smolvlm", "qwen3_vl", "ernie4_5_vl_maker"])
+def test_ids_give_the_order_of_images_and_videos(load, real_configs, name):
+    processor = MultiModalProcessor.from_pretrained(real_configs(name)) if "maker" in name else load(name)
+    other = photo(60, 130, 1)
+    expected = processor.request2ids({"messages": [user(image(PICTURE), "and", video(CLIP), image(other))]})
+    data = {"image": [PICTURE, other], "video": [CLIP]}
+    for listed in (data, dict(reversed(data.items()))):
+        request = {"prompt_token_ids": expected["input_ids"], "multimodal_data": listed}
+        np.testing.assert_equal(processor.request2ids(request), expected)
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_completion_tokens_continue_the_positions(load, name):
     processor, request = load(name), {"messages": conversation(name)}
@@ -71,6 +82,16 @@ def test_completion_tokens_continue_the_positions(load, name):
     for field in ("completion_token_ids", "generated_token_ids"):
         result = processor.process_request_dict({**request, field: [40, 41]})
         np.testing.assert_equal(result["multimodal_inputs"], appended)
+
+
+def test_tokens_can_be_appended_to_arrays_that_went_through_json(load):
+    processor = load("ernie4_5_vl")
+    arrays = processor.request2ids(HELLO)
+    lists = json.loads(json.dumps(arrays, default=np.ndarray.tolist))
+    np.testing.assert_equal(*(processor.append_completion_tokens(form, [40]) for form in (lists, arrays)))
+    del lists["input_ids"]
+    with pytest.raises(MMProcError, match="takes a result's multimodal_inputs"):
+        processor.append_completion_tokens(lists, [40])
 
 
 def test_media_fields_are_none_without_media(load):
