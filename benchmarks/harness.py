@@ -17,18 +17,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from benchmarks.checkpoints import find
+
 T = TypeVar("T")
 
 DOCS = Path(__file__).parents[1] / "docs"
 UPDATE_DOCS = "MMPROC_BENCHMARKS_UPDATE_DOCS"  # an environment variable, so that it reaches every process
-HUB_IDS = {
-    "qwen2_vl": "Qwen/Qwen2-VL-2B-Instruct",
-    "qwen2_5_vl": "Qwen/Qwen2.5-VL-3B-Instruct",
-    "qwen3_vl": "Qwen/Qwen3-VL-2B-Instruct",
-    "paddleocr_vl": "PaddlePaddle/PaddleOCR-VL",
-    "ernie4_5_vl": "baidu/ERNIE-4.5-VL-28B-A3B-PT",
-    "smolvlm": "HuggingFaceTB/SmolVLM2-256M-Video-Instruct",
-}
 
 
 @dataclass(frozen=True)
@@ -40,10 +34,10 @@ class Settings:
     """Measure as little as possible, to see that a part works."""
 
     def checkpoint(self, family: str) -> str:
-        """The family's folder under `checkpoints` if there is one, else its hub id."""
+        """The family's folder under `checkpoints` if there is one, else its hub id or a stand-in."""
         if self.checkpoints and (self.checkpoints / family).is_dir():
             return str(self.checkpoints / family)
-        return HUB_IDS[family]
+        return find(family)
 
     def rounds(self, usual: int) -> int:
         return 1 if self.quick else usual
