@@ -18,11 +18,11 @@ from mmproc.generation.config import GenerationConfig
 from mmproc.generation.grammar import check_response_format
 from mmproc.generation.settings import prompt_limit
 from mmproc.inputs import ModelInputs
-from mmproc.layout import Pixels
 from mmproc.media import MediaPolicy
 from mmproc.processor import MultiModalProcessor
 
-# Enough for several questions in a row about one file, and small times many workers.
+# Enough for several questions in a row about one file, and small times many workers. Without the
+# bound on items, small pictures that never come again would go on filling it all through a long job.
 _CACHE_BYTES, _CACHE_ITEMS = 64 * 2**20, 512
 
 
@@ -41,16 +41,6 @@ class Prepared(NamedTuple):
         return 8 * arrays * self.num_tokens + sum(item.pixels.nbytes for item in self.inputs.items)
 
 
-class _RecentItems(MemoryCache):
-    """Bounded in items too, or small pictures that never come again would fill it all through a long job."""
-
-    def put(self, items: Mapping[str, Pixels]) -> None:
-        super().put(items)
-        with self._lock:
-            while len(self._entries) > _CACHE_ITEMS:
-                self._entries.discard(next(iter(self._entries)))
-
-
 class Preparer:
     """Turns a row into `Prepared`, or raises. It pickles."""
 
@@ -66,7 +56,7 @@ class Preparer:
         if isinstance(policy, MediaPolicy) and policy.base_dir is None:
             policy = replace(policy, base_dir=base_dir)
         threads = max(1, available_cores() // options.workers)
-        settings: dict[str, Any] = {"cache": _RecentItems(_CACHE_BYTES), "num_threads": threads}
+        settings: dict[str, Any] = {"cache": MemoryCache(_CACHE_BYTES, _CACHE_ITEMS), "num_threads": threads}
         settings |= {**options.processor, "media_policy": policy}
         self.processor = MultiModalProcessor.from_pretrained(model, **settings)
         self.options, self.media_policy, self._job = options, policy, job

@@ -15,8 +15,9 @@ ENTRY_OVERHEAD = 512
 class Lru(Generic[V]):
     """Values with a cost in bytes. The least recently used go first. Not thread-safe."""
 
-    def __init__(self, max_bytes: int) -> None:
+    def __init__(self, max_bytes: int, max_items: int | None = None) -> None:
         self.max_bytes = max_bytes
+        self.max_items = max_items
         self.bytes = 0
         self.evictions = 0
         self._entries: OrderedDict[str, tuple[V, int]] = OrderedDict()
@@ -43,7 +44,7 @@ class Lru(Generic[V]):
         if cost > self.max_bytes:
             return [key]
         evicted = []
-        while self.bytes + cost > self.max_bytes:
+        while self.bytes + cost > self.max_bytes or len(self) == self.max_items:
             evicted.append(next(iter(self._entries)))
             self.discard(evicted[-1])
         self.evictions += len(evicted)

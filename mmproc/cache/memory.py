@@ -12,23 +12,24 @@ from mmproc.cache.base import Cache, Sealed, after_fork, check_items, is_sealed
 from mmproc.cache.lru import ENTRY_OVERHEAD, Lru
 from mmproc.errors import OptionError
 from mmproc.layout import Pixels
+from mmproc.options import count
 
 
 class MemoryCache(Cache):
-    """An LRU of at most `max_bytes` in this process. A pickled copy starts empty."""
+    """An LRU in this process, within `max_bytes` and any `max_items`. A pickled copy starts empty."""
 
-    def __init__(self, max_bytes: int = 512 * 2**20) -> None:
+    def __init__(self, max_bytes: int = 512 * 2**20, max_items: int | None = None) -> None:
         if isinstance(max_bytes, bool) or not isinstance(max_bytes, int) or max_bytes < 1:
             raise OptionError(f"max_bytes must be a positive integer, got {max_bytes!r}")
-        self._entries = Lru[Sealed](max_bytes)
+        self._entries = Lru[Sealed](max_bytes, None if max_items is None else count("max_items", max_items))
         self._lock = threading.Lock()
         after_fork(self, MemoryCache._recover)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._entries.max_bytes,)
+        return type(self), (self._entries.max_bytes, self._entries.max_items)
 
     def __repr__(self) -> str:
-        return f"MemoryCache(max_bytes={self._entries.max_bytes})"
+        return f"MemoryCache(max_bytes={self._entries.max_bytes}, max_items={self._entries.max_items})"
 
     def get(self, keys: Sequence[str]) -> list[Pixels | None]:
         with self._lock:

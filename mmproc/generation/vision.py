@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import math
-from collections import OrderedDict
 from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from mmproc.cache.lru import Lru
 from mmproc.errors import RequestError
 from mmproc.generation.scheduler import Chunk
 from mmproc.inputs import MediaItem
@@ -21,13 +20,11 @@ from mmproc.models.tensors import upload
 class VisionCache:
     """Features by item key: the most recent, within both bounds, and all that running prompts hold."""
 
-    def __init__(self, adapter: ModelAdapter, max_bytes: int, max_items: float = math.inf) -> None:
+    def __init__(self, adapter: ModelAdapter, max_bytes: int, max_items: int | None = None) -> None:
         self.max_bytes = max_bytes
-        self._max_items = max_items
-        self.num_bytes = 0
         self.num_encoded = 0
         self._adapter = adapter
-        self._recent: OrderedDict[str, Tensor] = OrderedDict()
+        self._recent = Lru[Tensor](max_bytes, max_items)
         self._alive: WeakValueDictionary[str, Tensor] = WeakValueDictionary()
 
     def media(self, chunks: list[Chunk]) -> Media | None:
@@ -53,7 +50,6 @@ class VisionCache:
 
     def clear(self) -> None:
         self._recent.clear()
-        self.num_bytes = 0
 
     def _features(self, items: dict[str, MediaItem]) -> dict[str, Tensor]:
         found = {key: features for key in items if (features := self._alive.get(key)) is not None}
@@ -66,14 +62,5 @@ class VisionCache:
                     found[item.key] = self._alive[item.key] = part.clone()  # a view would keep all alive
                 self.num_encoded += len(new)
         for key, features in found.items():
-            self._remember(key, features)
+            self._recent.put(key, features, features.nbytes)
         return found
-
-    def _remember(self, key: str, features: Tensor) -> None:
-        if key in self._recent:
-            self._recent.move_to_end(key)
-        elif features.nbytes <= self.max_bytes:
-            self._recent[key] = features
-            self.num_bytes += features.nbytes
-            while self.num_bytes > self.max_bytes or len(self._recent) > self._max_items:
-                self.num_bytes -= self._recent.popitem(last=False)[1].nbytes
