@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import difflib
+import inspect
 import math
 import reprlib
 from collections.abc import Callable, Collection, Mapping
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from mmproc.errors import OptionError
 
+T = TypeVar("T")
 Options = Mapping[str, Any]
 """Checked options for one modality, under their main names. An option that is not set is absent."""
 Check = Callable[[str, Any], Any]
@@ -87,6 +89,18 @@ def mapping(name: str, value: Any) -> Mapping[str, Any]:
     if value is not None and not (isinstance(value, Mapping) and all(isinstance(key, str) for key in value)):
         raise refuse(name, "a dict with string keys", value)
     return value or {}
+
+
+def or_default(name: str, value: Any, kind: type[T]) -> T:
+    """An instance of `kind`; None stands for its default one."""
+    if value is not None and not isinstance(value, kind):
+        raise OptionError(f"{name} must be a {kind.__name__}, got {type(value).__name__}")
+    return value or kind()
+
+
+def keywords(function: Callable[..., object]) -> list[str]:
+    """The names of its keyword-only parameters."""
+    return [p.name for p in inspect.signature(function).parameters.values() if p.kind is p.KEYWORD_ONLY]
 
 
 def edges(*names: str) -> Check:

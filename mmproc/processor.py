@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
@@ -20,7 +19,7 @@ from mmproc.items.opening import Opener
 from mmproc.items.planner import Planner
 from mmproc.limits import Limits
 from mmproc.media import DecodeOptions, MediaPolicy
-from mmproc.options import checked, count, flag, mapping, refuse, unknown, whole
+from mmproc.options import checked, count, flag, keywords, mapping, or_default, unknown, whole
 from mmproc.pipeline import Job, Pipeline
 from mmproc.prompt.chat import ChatRenderer
 from mmproc.prompt.overflow import Overflow
@@ -59,9 +58,9 @@ class MultiModalProcessor:
             EncodingRegistry.get(model_type),
             ImageProcessorRegistry.get(model_type),
         )
-        limits = _instance("limits", limits, Limits)
+        limits = or_default("limits", limits, Limits)
         decoding = DecodeOptions(background, apply_color_profile, video_backend, fast_decode)
-        opener = Opener(_instance("media_policy", media_policy, MediaPolicy), limits, decoding)
+        opener = Opener(or_default("media_policy", media_policy, MediaPolicy), limits, decoding)
         threads = available_cores() if num_threads is None else count("num_threads", num_threads)
         given = mapping("limit_mm_per_prompt", limit_mm_per_prompt)
         item_limits: Any = {**_ITEM_LIMITS, **checked(given, dict.fromkeys(_ITEM_LIMITS, _limit), "modality")}
@@ -192,17 +191,10 @@ class MultiModalProcessor:
 
 def _refuse_unknown(given: Mapping[str, Any], function: Any, *also: str) -> None:
     if given:
-        parameters = inspect.signature(function).parameters.values()
-        known = [*also, *(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)]
+        known = [*also, *keywords(function)]
         for name in given:
             if name not in known:
                 raise OptionError(unknown("option", name, known))
-
-
-def _instance(name: str, value: Any, kind: type[_T]) -> _T:
-    if value is not None and not isinstance(value, kind):
-        raise refuse(name, f"a {kind.__name__}", value)
-    return value or kind()
 
 
 def _limit(modality: str, value: Any) -> int:

@@ -8,10 +8,11 @@ from typing import Any, Self
 
 from mmproc.errors import OptionError
 from mmproc.generation.config import GenerationConfig
-from mmproc.generation.options import keywords, refuse_unknown
+from mmproc.generation.options import refuse_unknown
+from mmproc.options import keywords
 from mmproc.processor import MultiModalProcessor
+from mmproc.prompt.overflow import POLICIES
 
-_OVERFLOWS = ("error", "shrink", "drop_turns", "truncate")
 # These decide how quickly a row is done, or whether it fails, but not what its answer is.
 _NEUTRAL = ("cache", "num_threads", "limits", "limit_mm_per_prompt", "media_policy", "revision")
 
@@ -47,8 +48,8 @@ class Options:
                 raise OptionError(f"{name} must be a positive {noun}, got {value!r}")
         if not isinstance(self.config, GenerationConfig):
             raise OptionError(f"config must be a GenerationConfig, got {type(self.config).__name__}")
-        if self.overflow not in _OVERFLOWS:
-            raise OptionError(f"overflow must be one of {', '.join(_OVERFLOWS)}; got {self.overflow!r}")
+        if self.overflow not in POLICIES:
+            raise OptionError(f"overflow must be one of {', '.join(POLICIES)}; got {self.overflow!r}")
         if not isinstance(self.chat_template_kwargs, Mapping):
             raise OptionError(f"chat_template_kwargs must be a mapping, got {self.chat_template_kwargs!r}")
 

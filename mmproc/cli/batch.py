@@ -186,7 +186,7 @@ def _shared_options(flags: dict[str, Any]) -> dict[str, Any]:
 
 def _processor_options(text: str) -> dict[str, Any]:
     from mmproc import Limits, MediaPolicy, MultiModalProcessor
-    from mmproc.generation.options import keywords
+    from mmproc.options import keywords
 
     def known(values: Any, kind: Any) -> dict[str, Any]:
         names = keywords(kind)

@@ -19,13 +19,14 @@ from mmproc.generation.config import GenerationConfig
 from mmproc.generation.devices import is_out_of_memory, pick_device, pick_dtype
 from mmproc.generation.dispatch import Dispatcher, Outbox
 from mmproc.generation.loop import Loop
-from mmproc.generation.options import ENGINE_OPTIONS, EngineOptions, keywords, refuse_unknown
+from mmproc.generation.options import ENGINE_OPTIONS, EngineOptions, refuse_unknown
 from mmproc.generation.prompt import Prompt
 from mmproc.generation.request import Language, Request, width
 from mmproc.generation.results import GenerationResult, StepOutput
 from mmproc.generation.runner import Runner
 from mmproc.generation.settings import Settings, layered, prompt_limit, require_config
 from mmproc.inputs import ModelInputs
+from mmproc.options import keywords
 from mmproc.processor import MultiModalProcessor
 
 if TYPE_CHECKING:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, fields
 
 from mmproc.errors import OptionError
@@ -52,8 +51,3 @@ def refuse_unknown(names: Iterable[str], known: Collection[str], what: str = "op
             raise OptionError(f"{name} goes in the config: GenerationConfig({ours}=...)")
         if name not in known:
             raise OptionError(unknown(what, name, known))
-
-
-def keywords(function: Callable[..., object]) -> list[str]:
-    """The names of its keyword-only parameters."""
-    return [p.name for p in inspect.signature(function).parameters.values() if p.kind is p.KEYWORD_ONLY]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,8 +20,8 @@ from mmproc.media.policy import MediaPolicy
 from mmproc.media.resolve import open_source
 from mmproc.media.timing import Timing
 from mmproc.media.video import open_video
+from mmproc.options import or_default
 
-_Settings = TypeVar("_Settings", Limits, MediaPolicy)
 _EPSILON = 1e-6  # seconds
 _ADVICE = "take fewer with fps or num_frames"
 
@@ -59,9 +59,9 @@ def load_image(
     several pictures. Transparency is laid on `background`, an (r, g, b) or a CSS colour.
     """
     options = DecodeOptions(background, apply_color_profile)
-    limits = _or_default("limits", limits, Limits)
+    limits = or_default("limits", limits, Limits)
     with open_source(
-        source, _or_default("media_policy", media_policy, MediaPolicy), limits, "image"
+        source, or_default("media_policy", media_policy, MediaPolicy), limits, "image"
     ) as opened:
         reader = open_image(opened, options, limits, page)
         with located(opened.name):
@@ -90,7 +90,7 @@ def load_video(
     file object, or else a list or array of frames; for those, `fps` or `timestamps` say when they appear.
     """
     options = DecodeOptions(background, apply_color_profile, video_backend)
-    limits = _or_default("limits", limits, Limits)
+    limits = or_default("limits", limits, Limits)
     for name, value in (("fps", fps), ("end_time", end_time), ("start_time", start_time)):
         if value is not None:
             check_number(name, value, zero=name == "start_time")
@@ -98,7 +98,7 @@ def load_video(
         if value is not None:
             check_number(name, value, whole=True)
 
-    with open_source(source, _or_default("media_policy", media_policy, MediaPolicy), limits) as opened:
+    with open_source(source, or_default("media_policy", media_policy, MediaPolicy), limits) as opened:
         source_fps = None
         if opened.holds_frames and timestamps is None:
             source_fps, fps = fps, None
@@ -160,9 +160,3 @@ def _choose(
         return first + np.arange(count) * (stop - first) // count
     moments = start + np.arange(count) * (end - start) / count
     return np.searchsorted(times, moments + _EPSILON, side="right") - 1
-
-
-def _or_default(name: str, value: _Settings | None, kind: type[_Settings]) -> _Settings:
-    if value is not None and not isinstance(value, kind):
-        raise OptionError(f"{name} must be a {kind.__name__}, got {type(value).__name__}")
-    return value or kind()
