@@ -1,4 +1,4 @@
-"""What commit d492f83 released must keep working. If a test here fails, mend the code, not the fixture."""
+"""What d492f83 and ae4778e released must keep working. If a test fails, mend the code, not the fixture."""
 
 import pytest
 

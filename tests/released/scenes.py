@@ -35,8 +35,9 @@ def stored(name):
 def unpack(folder):
     """Copy the fixtures into `folder`, with a folder for each checkpoint in `checkpoints/`."""
     shutil.copytree(FIXTURES, folder, dirs_exist_ok=True)
-    with tarfile.open(FIXTURES / "checkpoints.tar.xz") as archive:
-        archive.extractall(folder / "checkpoints", filter="data")
+    for path in FIXTURES.rglob("checkpoints.tar.xz"):
+        with tarfile.open(path) as archive:
+            archive.extractall(folder / "checkpoints", filter="data")
     return folder
 
 
