@@ -48,6 +48,8 @@ class Prepared(NamedTuple):
     packed: Packed | None = None
     as_function_call: bool = False
     """As in `ChatRequest`."""
+    provenance: Mapping[str, Any] = {}
+    """What its line is to say of the files that it was made from: see `output/provenance.py`."""
 
     @property
     def changes(self) -> tuple[str, ...]:
