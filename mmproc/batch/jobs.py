@@ -19,7 +19,7 @@ from mmproc.batch.output.option_digest import option_digest
 from mmproc.batch.output.records import ANSWER_KIND, SHARD_KIND, Stamp, batch_response, is_cut_short
 from mmproc.batch.output.resuming import resume
 from mmproc.batch.output.shards import ShardWriter, claim_folder
-from mmproc.batch.progress import Progress, Summary, count_failure, count_success
+from mmproc.batch.progress import Progress, Summary, count_answer, count_failure, count_success
 from mmproc.batch.rows.inputs import Rows, open_rows
 from mmproc.batch.rows.row import Row
 from mmproc.batch.rows.row_options import ROW_OPTIONS, RowOptions
@@ -204,13 +204,10 @@ def _answering(
 
 
 def _write_answer(row: Row, outcome: Outcome, ledger: Ledger, summary: Summary) -> None:
-    if isinstance(outcome, Failure):
-        ledger.append(row, {"response": None}, outcome)
-        count_failure(summary, outcome)
-        return
-    ledger.append(row, {"response": batch_response(outcome)})
-    count_success(summary, outcome["usage"]["prompt_tokens"], outcome["usage"]["completion_tokens"])
-    if is_cut_short(outcome):
+    failure, completion = (outcome, outcome.completion) if isinstance(outcome, Failure) else (None, outcome)
+    ledger.append(row, {"response": completion and batch_response(completion)}, failure)
+    count_answer(summary, completion, failure)
+    if is_cut_short(completion):
         summary.cut_short += 1
 
 

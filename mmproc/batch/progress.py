@@ -18,6 +18,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 
 from mmproc.batch.failures import Failure
+from mmproc.protocols.openai.responses import ChatCompletion
 
 _LINE_SECONDS = 10
 
@@ -34,7 +35,7 @@ class Summary:
     prompt_tokens: int = 0
     completion_tokens: int = 0
     cut_short: int = 0
-    """Rows with an answer that ended for want of tokens."""
+    """Rows with an answer that ended for want of tokens. Unless the user's own limit cut prose, they failed."""
     seconds: float = 0
     waited_seconds: float | None = None
     """How long the model stood idle between rows for want of prepared ones. None if no model ran."""
@@ -68,10 +69,19 @@ class Summary:
         return "\n".join(lines)
 
 
-def count_success(summary: Summary, prompt_tokens: int, completion_tokens: int = 0) -> None:
+def count_success(summary: Summary, prompt_tokens: int) -> None:
     summary.rows += 1
     summary.prompt_tokens += prompt_tokens
-    summary.completion_tokens += completion_tokens
+
+
+def count_answer(summary: Summary, completion: ChatCompletion | None, failure: Failure | None) -> None:
+    """A row whose answer was cut may have both."""
+    summary.rows += 1
+    if failure:
+        summary.errors[failure.code] += 1
+    if completion:
+        summary.prompt_tokens += completion["usage"]["prompt_tokens"]
+        summary.completion_tokens += completion["usage"]["completion_tokens"]
 
 
 def count_failure(summary: Summary, failure: Failure) -> None:

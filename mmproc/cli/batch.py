@@ -141,7 +141,7 @@ def batch(
         str | None, flags.option(_JOB, "NAME", "The engine: mmproc or vllm.", default="mmproc")
     ] = None,
     base_url: Annotated[
-        str | None, flags.option(_JOB, "URL", "Ask this OpenAI-compatible server, with OPENAI_API_KEY.")
+        str | None, flags.option(_JOB, "URL", "Ask this OpenAI-compatible server, with MMPROC_API_KEY.")
     ] = None,
     served_model_name: Annotated[
         str | None, flags.option(_JOB, "NAME", "What that server calls the model.", default="--model")

@@ -31,10 +31,11 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 
-_MAX_NEW_TOKENS = 1024  # a model that repeats itself would otherwise fill its whole context
+_NOT_WHOLE = 3
+_EXIT_CODES = "Exit code: 0 answered, 3 cut (other than prose at your own limit), 1 refused, 2 wrong usage."
 
 
-@app.command()
+@app.command(epilog=_EXIT_CODES)
 @sampling_flags
 def generate(
     prompt: Annotated[str, typer.Argument(help="The question or instruction.")],
@@ -108,12 +109,11 @@ def generate(
     engine = Engine.from_pretrained(
         processor, device, dtype, quantization=quantization, max_num_seqs=config.num_beams or 1
     )
-    if not any(each.max_new_tokens or each.max_length for each in (config, engine.defaults)):
-        config = config.with_defaults(GenerationConfig(max_new_tokens=_MAX_NEW_TOKENS))
     engine.add_request(inputs, config)
     result = _print_answer(engine)
     if drawing:
         drawing.save(inputs.items[0], result, prefill or "")
+    _report_cut(result, config)
 
 
 def _print_answer(engine: Engine) -> GenerationResult:
@@ -126,7 +126,17 @@ def _print_answer(engine: Engine) -> GenerationResult:
     print(flush=True)
     if result.error:
         raise result.error
+    return result
+
+
+def _report_cut(result: GenerationResult, config: GenerationConfig) -> None:
+    """Say so if the answer is not whole, and exit as a job with that row would."""
+    from mmproc.batch.failures import cut_failure
+    from mmproc.protocols.openai.responses import chat_completion
+
+    if failure := cut_failure(chat_completion(result, model=""), config):
+        print(f"error: {failure.message}; see --max-new-tokens", file=sys.stderr)
+        raise typer.Exit(_NOT_WHOLE)
     if result.finish_reason == "length":
         count = len(result.token_ids)
         print(f"note: the answer was cut at {count} tokens; see --max-new-tokens", file=sys.stderr)
-    return result

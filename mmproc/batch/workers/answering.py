@@ -15,11 +15,12 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from mmproc.batch.cells import to_json
-from mmproc.batch.failures import Failure
+from mmproc.batch.failures import Failure, cut_failure
 from mmproc.batch.job_options import JobOptions
 from mmproc.batch.workers.preparing import Prepared, Preparer, RowPacker
 from mmproc.errors import DeviceError
 from mmproc.generation.config.fields import json_schema
+from mmproc.generation.config.generation_config import GenerationConfig
 from mmproc.processing.processor import MultiModalProcessor
 from mmproc.protocols.openai.responses import ChatCompletion
 
@@ -31,6 +32,9 @@ _MOST_BYTES_IN_FLIGHT = 2 * 2**30  # an engine keeps a request's pixels, to reco
 
 class Backend(ABC):
     """Something that answers many rows at once. One thread calls it."""
+
+    context_length: int | None = None
+    """The most tokens of a prompt and its answer together, where it knows that."""
 
     @classmethod
     def packer(
@@ -93,7 +97,7 @@ class BackendSpec:
 class _InFlight(NamedTuple):
     key: Any
     nbytes: int
-    has_schema: bool
+    config: GenerationConfig
     as_function_call: bool
     changes: Sequence[str]
 
@@ -136,9 +140,8 @@ class Answerer(Generic[Key]):
             return Failure.of(error)
         if self.idle and self._last_step_ended is not None:
             self.waited_seconds += time.monotonic() - self._last_step_ended
-        has_schema = json_schema(row.config.response_format) is not None
         self._in_flight[request_id] = _InFlight(
-            key, row.nbytes, has_schema, row.as_function_call, row.changes
+            key, row.nbytes, row.config, row.as_function_call, row.changes
         )
         return None
 
@@ -147,19 +150,21 @@ class Answerer(Generic[Key]):
         for request_id, outcome in self._backend.step():
             row = self._in_flight.pop(request_id)
             if not isinstance(outcome, Failure):
+                failure = cut_failure(outcome, row.config, self._backend.context_length)
                 _fit_to_row(outcome, row)
+                outcome = failure or outcome
             yield row.key, outcome
         self._last_step_ended = time.monotonic()
 
 
 def _fit_to_row(completion: ChatCompletion, row: _InFlight) -> None:
     """Add what is the same for every back end."""
-    if row.has_schema:
+    if json_schema(row.config.response_format) is not None:
         _add_parsed(completion)
     if row.as_function_call:
         _use_function_call(completion)
     if row.changes:
-        completion["changes"] = list(row.changes)
+        completion["changes"] = [*row.changes, *completion.get("changes", ())]
 
 
 def _use_function_call(completion: ChatCompletion) -> None:

@@ -21,6 +21,7 @@ class EngineBackend(Backend):
 
         self._engine = Engine.from_pretrained(model, **options)
         self._model_name = self._engine.processor.checkpoint.name
+        self.context_length = self._engine.info.max_model_len
 
     @property
     def wants_rows(self) -> bool:
