@@ -68,7 +68,7 @@ def _reached_own_limit(
 
 
 def _may_be_calling(message: Mapping[str, Any], config: GenerationConfig) -> bool:
-    """Whether a cut answer is other than plain prose. A call that is unfinished is left in the text, or lost."""
+    """Whether a cut answer is other than plain prose. An unfinished call is left in the text, or lost."""
     use = tool_use(config)
     if not use.functions:
         return False

@@ -35,7 +35,7 @@ class Summary:
     prompt_tokens: int = 0
     completion_tokens: int = 0
     cut_short: int = 0
-    """Rows with an answer that ended for want of tokens. Unless the user's own limit cut prose, they failed."""
+    """Rows with an answer that ended for want of tokens. Some may have failed for it."""
     seconds: float = 0
     waited_seconds: float | None = None
     """How long the model stood idle between rows for want of prepared ones. None if no model ran."""

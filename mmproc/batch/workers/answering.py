@@ -58,6 +58,11 @@ class Backend(ABC):
         """Get ready, or raise `MMProcError`. `model` is the job's processor; in a Ray pipeline, a name."""
 
     @property
+    def settings(self) -> Mapping[str, Any]:
+        """What each line records of it: its `backend`, and its `dtype` and `quantization` where known."""
+        return {"backend": type(self).__name__}
+
+    @property
     @abstractmethod
     def wants_rows(self) -> bool:
         """Whether one more row would help to keep it busy."""
@@ -100,6 +105,7 @@ class _InFlight(NamedTuple):
     config: GenerationConfig
     as_function_call: bool
     changes: Sequence[str]
+    provenance: Mapping[str, Any]
 
 
 class Answerer(Generic[Key]):
@@ -140,8 +146,9 @@ class Answerer(Generic[Key]):
             return Failure.of(error)
         if self.idle and self._last_step_ended is not None:
             self.waited_seconds += time.monotonic() - self._last_step_ended
+        provenance = {**self._backend.settings, **row.provenance}
         self._in_flight[request_id] = _InFlight(
-            key, row.nbytes, row.config, row.as_function_call, row.changes
+            key, row.nbytes, row.config, row.as_function_call, row.changes, provenance
         )
         return None
 
@@ -159,6 +166,7 @@ class Answerer(Generic[Key]):
 
 def _fit_to_row(completion: ChatCompletion, row: _InFlight) -> None:
     """Add what is the same for every back end."""
+    completion["provenance"] = dict(row.provenance)  # the job moves it out of the body, into the line
     if json_schema(row.config.response_format) is not None:
         _add_parsed(completion)
     if row.as_function_call:

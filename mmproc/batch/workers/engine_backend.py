@@ -21,7 +21,17 @@ class EngineBackend(Backend):
 
         self._engine = Engine.from_pretrained(model, **options)
         self._model_name = self._engine.processor.checkpoint.name
-        self.context_length = self._engine.info.max_model_len
+        info = self._engine.info
+        self.context_length = info.max_model_len
+        self._settings = {
+            "backend": info.backend,
+            "dtype": info.dtype,
+            "quantization": options.get("quantization"),
+        }
+
+    @property
+    def settings(self) -> Mapping[str, Any]:
+        return self._settings
 
     @property
     def wants_rows(self) -> bool:

@@ -46,6 +46,10 @@ class RemoteBackend(Backend):
         self._has_warned = False
 
     @property
+    def settings(self) -> Mapping[str, Any]:
+        return {"backend": "server"}
+
+    @property
     def wants_rows(self) -> bool:
         return len(self._prompt_tokens) < self._options.concurrency
 
