@@ -12,6 +12,8 @@ from mmproc.batch.rows.row import Unreadable
 
 ID_FIELDS = ("custom_id", "id")
 _ID_IN_TEXT = re.compile(r'(?:"custom_id"|^\{\s*"id")\s*:\s*"([^"\\]+)"')
+# A cache file of `datasets`, and the metadata in a WebDataset.
+_RETIRED = re.compile(r"(^|/)cache-[^/]*\.arrow#|(^|#)__[^/]*__(/|$)")
 
 
 def as_id(value: Any) -> str | None:
@@ -33,3 +35,8 @@ def own_id(value: Any) -> str | None:
             if row_id := as_id(value.get(name)):
                 return row_id
     return None
+
+
+def is_retired(row_id: str) -> bool:
+    """Whether an earlier release made this row of a file that is no sample. An output may still hold it."""
+    return _RETIRED.search(row_id) is not None
