@@ -146,6 +146,12 @@ def find_shapes(formats: Sequence[BoxFormat], text: str) -> list[Shape]:
     return [shape for mention in sorted(mentions, key=lambda each: each.start) for shape in mention.shapes]
 
 
+def shared_range(formats: Sequence[BoxFormat]) -> int | None:
+    """The scale that all the formats have as their own, if there is one. It is then the model's."""
+    ranges = {box_format.coordinate_range for box_format in formats}
+    return ranges.pop() if len(ranges) == 1 else None
+
+
 def _bare(numbers: str, corners: int = 2) -> PatternFormat:
     """What is left of a tagged format once its special tokens are skipped: `the cat(1,2),(3,4)`.
 

@@ -50,7 +50,7 @@ class Drawing:
         return cls(path, pixels, {**question, "content": content}, processor.tokenizer)
 
     def save(self, item: MediaItem, result: GenerationResult, prefill: str) -> None:
-        """The tokens are decoded anew, since the printed text lacks the special ones that mark many boxes."""
+        """The tokens are decoded anew, since `skip_special_tokens` may have dropped the tags of the boxes."""
         answer = result.content if result.reasoning else self.tokenizer.decode(result.token_ids)
         detections = item.parse_boxes(prefill + answer)
         save_detections(self.pixels, detections, self.path)

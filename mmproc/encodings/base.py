@@ -43,6 +43,11 @@ class Encoding(ABC):
     """Tokens that the template puts just before and after a marker. Truncation keeps them with the item."""
     grounding_tokens: ClassVar[Sequence[str]] = ()
     """Tokens that mark boxes and objects. They open no turn and stand for no item, so users may type them."""
+    control_pattern: ClassVar[str] = ""
+    """A regular expression for the special tokens that an answer's text leaves out, such as a tile's label.
+
+    It need not match EOS, the tokens above, or those of the template and the parsers. Others are content.
+    """
     box_formats: Sequence[BoxFormat] = ()
     """How the model writes boxes and points, for `MediaItem.parse_boxes`. The first that matches counts."""
     default_context_length: ClassVar[int | None] = None

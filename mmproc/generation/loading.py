@@ -54,13 +54,13 @@ def open_backend(model: Any, processor: MultiModalProcessor, options: EngineOpti
     unpack_weights(model)
     if processor.is_native:  # otherwise the processor has already warned that this model is slower
         try:
-            return PagedBackend(_adapter(processor.checkpoint, model), processor.tokenizer, options, context)
+            return PagedBackend(_adapter(processor.checkpoint, model), processor, options, context)
         except CannotPageError as reason:
             _log.warning("%s, so transformers' generate answers, one request at a time", reason)
     from mmproc.generation.fallback.backend import TransformersBackend
 
     model = getattr(model, "thinker", model)  # a whole Qwen Omni would go on to speak its answer
-    return TransformersBackend(model, processor.tokenizer, options, context)
+    return TransformersBackend(model, processor, options, context)
 
 
 def _adapter(checkpoint: Checkpoint, model: Any) -> ModelAdapter:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable
 
-from mmproc.checkpoint.tokenizer import Tokenizer
 from mmproc.errors import OptionError
 from mmproc.generation.backend import Backend, EngineInfo
 from mmproc.generation.config.generation_config import GenerationConfig
@@ -20,6 +19,7 @@ from mmproc.generation.results import StepOutput
 from mmproc.generation.scheduling.journal import JournalledRequest
 from mmproc.inputs import ModelInputs
 from mmproc.models import AttentionLayer, ModelAdapter
+from mmproc.processing.processor import MultiModalProcessor
 
 
 class PagedBackend(Backend[JournalledRequest]):
@@ -29,7 +29,11 @@ class PagedBackend(Backend[JournalledRequest]):
     """
 
     def __init__(
-        self, adapter: ModelAdapter, tokenizer: Tokenizer, options: EngineOptions, context_length: int
+        self,
+        adapter: ModelAdapter,
+        processor: MultiModalProcessor,
+        options: EngineOptions,
+        context_length: int,
     ) -> None:
         self.adapter = adapter
         if adapter.rope_limit and context_length > adapter.rope_limit:
@@ -43,10 +47,10 @@ class PagedBackend(Backend[JournalledRequest]):
         capacity = self.loop.runner.capacity
         self.max_model_len = min(context_length, capacity.num_pages * capacity.page_size)
         self._two_way = any(isinstance(spec, AttentionLayer) and spec.two_way for spec in adapter.layer_specs)
-        self._tokenizer = tokenizer
+        self._tokenizer = tokenizer = processor.tokenizer
         self._prefix_cache = options.prefix_cache
         self._sequences = SequenceFactory(
-            tokenizer, adapter.vocab_size, options.reasoning_parser, options.tool_parser
+            processor, adapter.vocab_size, options.reasoning_parser, options.tool_parser
         )
         self._completions = CompletionBuilder(tokenizer, options.reasoning_parser, options.tool_parser)
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from mmproc.encodings import Encoding
+from mmproc.grounding import shared_range
 from mmproc.image_processors import ImageProcessor, ItemPlan
 from mmproc.inputs import ModelInputs
 from mmproc.limits import Limits
@@ -111,6 +112,7 @@ class Pipeline:
         draft = planned.draft
         input_ids, token_type_ids, position_ids = self.packer.arrays(draft)
         placed_media = zip(loaded.items, draft.placements, strict=True)
+        formats = self.encoding.box_formats
         turns = None
         if options.return_turns and isinstance(planned.prompt, ChatPrompt):
             turns = self.turn_finder.find(planned.prompt, planned.uncut, len(draft))
@@ -120,7 +122,12 @@ class Pipeline:
             token_type_ids=token_type_ids,
             position_ids=position_ids,
             items=tuple(
-                replace(item, spans=draft.spans(placed), box_formats=self.encoding.box_formats)
+                replace(
+                    item,
+                    spans=draft.spans(placed),
+                    box_formats=formats,
+                    coordinate_range=shared_range(formats) or item.coordinate_range,
+                )
                 for item, placed in placed_media
             ),
             token_extras=self.encoding.token_extras(input_ids, token_type_ids),

@@ -18,6 +18,7 @@ def test_it_reads_a_drawn_invoice_from_transformers_tensors():
     inputs = family.check(messages, family.expected(messages, options), mm_processor_kwargs=options)
     (result,) = Engine.from_pretrained(DOCLING, "cpu").generate([inputs], GenerationConfig(max_new_tokens=40))
     assert "Invoice 4721" in result.text
+    assert result.text.startswith("<doctag>") and "<|end_of_text|>" not in result.text
     box = [round(edge) for edge in inputs.items[0].parse_boxes(result.text)[0].box]
     ink, boxed = ImageOps.invert(page).getbbox(), page.crop(box)
     assert box[0] <= ink[0] and box[1] <= ink[1] and box[2] >= ink[2] and box[3] >= ink[3]

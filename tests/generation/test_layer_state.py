@@ -66,7 +66,7 @@ def stock_tokens(model, inputs, count):
 
 def why_not_paged(model):
     with pytest.raises(CannotPageError) as refusal:
-        PagedBackend(ModelRegistry.get(QWEN)(model), processor(QWEN).tokenizer, EngineOptions(), 512)
+        PagedBackend(ModelRegistry.get(QWEN)(model), processor(QWEN), EngineOptions(), 512)
     return str(refusal.value)
 
 

@@ -27,6 +27,10 @@ SCHEMA = {
 FORMAT = {"type": "json_schema", "json_schema": {"name": "pet", "schema": SCHEMA}}
 
 
+def special_ids(tokenizer):
+    return {i for i, token in tokenizer.backend.get_added_tokens_decoder().items() if token.special}
+
+
 @pytest.mark.parametrize("skip", [True, False])
 @pytest.mark.parametrize("name", [QWEN, ERNIE, "paddleocr_vl", "smolvlm"])
 def test_pieces_join_to_the_whole_decode(name, skip):
@@ -34,7 +38,7 @@ def test_pieces_join_to_the_whole_decode(name, skip):
     vocabulary, clean = Vocabulary(tokenizer.backend), tokenizer.encode(TEXT * 3)
     for noise in [0, 0.1, 1] * 40:
         ids = [rng.randrange(704) if rng.random() < noise else i for i in clean[: rng.randrange(len(clean))]]
-        text = Detokenizer(vocabulary, ("the end of all", "好!"), skip)
+        text = Detokenizer(vocabulary, ("the end of all", "好!"), special_ids(tokenizer) if skip else ())
         for token_id in ids:
             text.push(token_id)
         text.finish()
@@ -45,7 +49,10 @@ def test_pieces_join_to_the_whole_decode(name, skip):
 @pytest.mark.parametrize("stop", [("\n",), ("é, 你", "end"), ("the end", "he e"), ("👧",)])
 def test_a_stop_string_ends_the_text_at_its_last_token(name, stop):
     tokenizer = processor(name).tokenizer
-    ids, text = tokenizer.encode(TEXT), Detokenizer(Vocabulary(tokenizer.backend), stop, True)
+    ids, text = (
+        tokenizer.encode(TEXT),
+        Detokenizer(Vocabulary(tokenizer.backend), stop, special_ids(tokenizer)),
+    )
     for count, token_id in enumerate(ids, 1):
         text.push(token_id)
         whole = tokenizer.decode(ids[:count])
@@ -60,10 +67,9 @@ def test_the_work_for_a_token_does_not_grow(name):
     tokenizer, sizes = processor(name).tokenizer, []
     counting = SimpleNamespace(
         backend=tokenizer.backend,
-        special_ids=(),
         decode=lambda ids: sizes.append(len(ids)) or tokenizer.decode(ids),
     )
-    ids, text = tokenizer.encode("word " * 500 + "👧" * 500), Detokenizer(counting, (), True)
+    ids, text = tokenizer.encode("word " * 500 + "👧" * 500), Detokenizer(counting, (), ())
     for token_id in ids:
         text.push(token_id)
     assert sum(sizes) < 20 * len(ids)
@@ -82,6 +88,19 @@ def test_special_tokens_are_skipped_unless_asked_for(monkeypatch):
         script(shared_engine(), monkeypatch, "Hi<|im_end|>")
         result = answer(shared_engine(), chat("?"), skip_special_tokens=skip)
         assert (result.text, result.content, result.finish_reason) == (expected, expected, "stop")
+        monkeypatch.undo()
+
+
+def test_content_tokens_stay_in_the_text_and_control_tokens_go(monkeypatch):
+    engine, boxed = shared_engine(), "cat<|box_start|>(1,2),(3,4)<|box_end|>"
+    for options, expected in [
+        ({}, boxed),
+        ({"skip_special_tokens": True}, "cat(1,2),(3,4)"),
+        ({"stop": "<|box_start|>"}, "cat"),
+        ({"stop_token_ids": engine.processor.tokenizer.encode("<|box_start|>")}, "cat"),
+    ]:
+        script(engine, monkeypatch, f"<|im_start|><|vision_start|><|image_pad|>{boxed}<|im_end|>")
+        assert "".join(engine.stream(chat("?"), GenerationConfig(**options))) == expected
         monkeypatch.undo()
 
 

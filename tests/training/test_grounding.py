@@ -101,7 +101,7 @@ def test_a_box_has_its_centre_as_its_point():
     assert detection.point == pytest.approx((100, 100))
 
 
-@pytest.mark.parametrize("name", ["smolvlm", "idefics3", "gemma3", "pixtral", "llama4", "lfm2_vl"])
+@pytest.mark.parametrize("name", ["smolvlm", "idefics3", "gemma3", "pixtral", "llama4"])
 def test_a_model_without_a_format_is_refused(name):
     with pytest.raises(CheckpointError, match="knows no format"):
         item_of(name).parse_boxes("[1, 2, 3, 4]")

@@ -88,6 +88,12 @@ class VllmBackend(Backend):
         self._has_warned = False
 
     @property
+    def settings(self) -> Mapping[str, Any]:
+        config = self._engine.model_config
+        dtype = str(config.dtype).removeprefix("torch.")
+        return {"backend": "vllm", "dtype": dtype, "quantization": config.quantization}
+
+    @property
     def wants_rows(self) -> bool:
         """As many wait as run, so that vLLM can fill each step while this process is busy."""
         config = self._engine.vllm_config

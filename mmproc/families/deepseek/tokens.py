@@ -12,6 +12,7 @@ from mmproc.kernel.operations import patchify_joined
 class DeepseekEncoding(Encoding):
     """The model takes whole pictures and tiles apart, since they differ in size."""
 
+    control_pattern = r"<\|(User|Assistant)\|>|<\uff5c(User|Assistant)\uff5c>"
     box_formats = (tagged(("<|ref|>", "<|/ref|>"), ("<|det|>", "<|/det|>")), BARE_LISTS)
     packable = True
 

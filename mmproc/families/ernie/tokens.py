@@ -15,6 +15,7 @@ from mmproc.inputs import TOKEN_TYPES, Ints, Modality
 class ErnieEncoding(GridEncoding):
     """An item is one run between its modality's own start and end tokens."""
 
+    control_pattern = r"<\|(IMAGE|VIDEO|AUDIO|CROP|ASR)_\w+\|>"
     box_formats = (JsonFormat(), BARE_LISTS)
     packable = True
     thinks = True

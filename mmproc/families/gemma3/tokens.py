@@ -12,6 +12,7 @@ from mmproc.encodings import Arrays, Checkpoint, Encoding, ItemPlan, Modality, M
 class Gemma3Encoding(Encoding):
     """The template writes only the token that opens an image. Each view is one run, between blank lines."""
 
+    control_pattern = r"<(start|end)_of_(image|turn)>"
     default_context_length = 131_072
 
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:

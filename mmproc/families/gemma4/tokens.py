@@ -19,6 +19,7 @@ class Gemma4Encoding(Encoding):
 
     reasoning_parser = THOUGHTS
     tool_parser = Gemma4CallParser()
+    control_pattern = r"<\|(image|audio)\|?>|<(image|audio)\|>"
     box_formats = (JsonFormat(("box_2d",), ("point", "point_2d"), y_first=True),)
     packable = True
 

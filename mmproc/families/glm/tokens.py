@@ -7,7 +7,9 @@ from collections.abc import Sequence
 from mmproc.encodings import Arrays, Checkpoint, GridEncoding, ItemPlan, Modality, ModelInputs, Tokenizer
 from mmproc.errors import RequestError
 from mmproc.families.glm.formats import GlmCallParser, GlmReasoningParser
-from mmproc.grounding import BARE_LISTS, BARE_POINTS, JsonFormat
+from mmproc.grounding import BARE_LISTS, BARE_POINTS, JsonFormat, PatternFormat
+
+_IN_ANGLE_BRACKETS = r"<(?P<numbers>\s*\d+(?:\s*,\s*\d+){3}\s*)>"
 
 
 class Glm41Encoding(GridEncoding):
@@ -18,7 +20,9 @@ class Glm41Encoding(GridEncoding):
     openers = ("<|begin_of_image|>", "<|begin_of_video|>")
     closers = ("<|end_of_image|>", "<|end_of_video|>")
     grounding_tokens = ("<|begin_of_box|>", "<|end_of_box|>")
-    box_formats = (JsonFormat(), BARE_LISTS, BARE_POINTS)  # its box tokens go around any final answer
+    control_pattern = r"<\|(begin|end)_of_(audio|transcription)\|>|<\|observation\|>|\[[gs]?MASK\]|<[se]op>"
+    # Its box tokens go around any final answer, so they are no sign of a box.
+    box_formats = (JsonFormat(), BARE_LISTS, BARE_POINTS, PatternFormat(_IN_ANGLE_BRACKETS))
     thinks = True
     packable = True
 

@@ -11,6 +11,7 @@ from mmproc.grounding import BARE_LISTS, BoxFormat, JsonFormat, tagged
 class InternVlEncoding(Encoding):
     """Frames are filled with the image token, and join the images' tiles in prompt order."""
 
+    control_pattern = r"</?img>|<\|(endoftext|im_\w+|(vision|image|video)_\w+)\|>"
     box_formats: Sequence[BoxFormat] = (
         tagged(("<ref>", "</ref>"), ("<box>", "</box>")),
         JsonFormat(),

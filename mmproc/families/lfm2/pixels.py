@@ -31,6 +31,7 @@ _SHRINKING_STEPS = 16
 class Lfm2ImageProcessor(TiledImageProcessor):
     """`facts["padded_patches"]` is the length to which transformers pads each tile's patches."""
 
+    coordinate_range = 1
     options: ClassVar[Mapping[Modality, Mapping[str, Check]]] = {
         "image": {
             "do_image_splitting": flag,

@@ -8,12 +8,16 @@ import numpy as np
 
 from mmproc.encodings import Arrays, Checkpoint, Encoding, ItemPlan, ModelInputs, Pieces, Run, Tokenizer
 from mmproc.families.lfm2.formats import Lfm2CallParser
+from mmproc.grounding import JsonFormat
 from mmproc.kernel.operations import empty_patches, patchify
 
 
 class Lfm2Encoding(Encoding):
     """The model takes a row of patches for each tile, padded to one length."""
 
+    control_pattern = r"<\|(img_\w+|(image|audio|text|mixed|tool_list|tool_response)_\w+|endoftext)\|>"
+    # LFM2.5-VL-450M writes the first, from 0 to 1, and the 3B writes the second.
+    box_formats = (JsonFormat(("bbox",), ()), JsonFormat(("bbox_2d",), ("point_2d",), coordinate_range=1000))
     tool_parser = Lfm2CallParser()
 
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:

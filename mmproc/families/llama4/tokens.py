@@ -14,6 +14,7 @@ _PATCH = "<|patch|>"
 class Llama4Encoding(Encoding):
     """Its pixel values are bfloat16."""
 
+    control_pattern = r"<\|(image_\w+|tile_\w+|eom|end_of_text)\|>"
     tool_parser = Llama4CallParser()
 
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:

@@ -32,6 +32,7 @@ _KEY_SUFFIXES = {"image": "", "video": "_videos"}
 class MiniCpmEncoding(Encoding):
     """The model takes one strip of all the patches of a modality."""
 
+    control_pattern = r"</?(image|slice|image_id)>|<\|(vision|audio)_\w+\|>"
     box_formats = (tagged(_REF, ("<box>", "</box>")), tagged(_REF, ("<point>", "</point>"), corners=1))
     tool_parser = XmlCallParser()
 

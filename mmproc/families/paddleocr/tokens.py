@@ -23,6 +23,7 @@ class PaddleOcrEncoding(GridEncoding):
 
     openers = ("<|IMAGE_START|>",)
     closers = ("<|IMAGE_END|>",)
+    control_pattern = r"<\|((IMAGE|AUDIO|CROP)_\w+|(image|video)_pad)\|>"
     box_formats = (
         PatternFormat(_TAGGED_TEXT + r"\s*<\|LOC_BEGIN\|>" + _CORNERS, corners=4),
         PatternFormat(_PLAIN_TEXT + _CORNERS, corners=4),

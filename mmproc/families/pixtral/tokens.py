@@ -42,6 +42,7 @@ class _PictureEncoding(Encoding):
 class PixtralEncoding(_PictureEncoding):
     """Each row of an image is a run. The tokens that end the rows are ordinary text."""
 
+    control_pattern = r"\[(IMG_\w+|/?(AVAILABLE_TOOLS|TOOL_\w+|SYSTEM_PROMPT)|CALL_ID|ARGS|(BEGIN_)?AUDIO)\]"
     reasoning_parser = THOUGHTS
     tool_parser = MistralCallParser()
 
@@ -63,6 +64,7 @@ class PixtralEncoding(_PictureEncoding):
 class LightOnEncoding(_PictureEncoding):
     """An image is one run, with nothing around it."""
 
+    control_pattern = r"<\|(vision|video)_\w+\|>"
     box_formats = (PatternFormat(r"!\[image\]\((?P<label>[^()\s]*)\) ?(?P<numbers>\d+(?:, ?\d+){3})"),)
 
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:

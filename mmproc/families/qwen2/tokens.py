@@ -27,6 +27,7 @@ class Qwen2Encoding(GridEncoding):
     grounding_tokens = tuple(
         f"<|{name}_{edge}|>" for name in ("object_ref", "box", "quad") for edge in ("start", "end")
     )
+    control_pattern = r"<\|(endoftext|im_\w+|(vision|audio)_\w+)\|>|<tts_\w+>"
     box_formats = (
         JsonFormat(),
         tagged(_OBJECT, ("<|box_start|>", "<|box_end|>")),

@@ -32,6 +32,7 @@ _SCALES = ((10**6, "million"), (1000, "thousand"), (100, "hundred"))
 class _TileEncoding(Encoding):
     """An image is its tiles, each after its row and column, and then the whole picture."""
 
+    control_pattern = rf"{_EDGE}|<global-img>|<row_\d+_col_\d+>|<\|(pad|endoftext)\|>|<end_of_utterance>"
     packable = True
 
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Collection
 from typing import Any
 
 from mmproc.formats.reading import possible_start
+from mmproc.generation.config.settings import RequestSettings
 
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 _CONTEXT = 4  # tokens; an unfinished character has at most three bytes, so it starts within these
@@ -20,11 +21,19 @@ _UNPRINTABLE = dict(enumerate(sorted(set(range(0x100)).difference(_PRINTABLE)), 
 class Vocabulary:
     """What decoding needs to know of a `tokenizers.Tokenizer`."""
 
-    def __init__(self, backend: Any) -> None:
+    def __init__(self, backend: Any, control_ids: Collection[int] = ()) -> None:
         self.backend = backend
+        self._control_ids = frozenset(control_ids)
         self._added = backend.get_added_tokens_decoder()
-        self.special_ids = frozenset(token_id for token_id, token in self._added.items() if token.special)
+        self._special_ids = frozenset(token_id for token_id, token in self._added.items() if token.special)
         self._is_byte_level = backend.decoder is not None and backend.decoder.decode(["aĠb"]) == "a b"
+
+    def skipped(self, settings: RequestSettings) -> frozenset[int]:
+        """The tokens that a request's text leaves out. By default: control tokens, and its own stops."""
+        skip_special_tokens = settings.config.skip_special_tokens
+        if skip_special_tokens is None:
+            return self._control_ids | (settings.stop_ids & self._special_ids)
+        return self._special_ids if skip_special_tokens else frozenset()
 
     def token_bytes(self, token_id: int) -> bytes:
         """What the token adds in the middle of a text."""
@@ -52,7 +61,7 @@ class Detokenizer:
         self,
         vocabulary: Vocabulary,
         stop: tuple[str, ...],
-        skip_special_tokens: bool,
+        skipped: Collection[int],
         breaks: Collection[int] = (),
     ) -> None:
         """`breaks` are skipped tokens that no character reaches across, such as the end of a thought."""
@@ -63,7 +72,7 @@ class Detokenizer:
         self._vocabulary = vocabulary
         self._stop = stop
         self._breaks = breaks
-        self.skipped = vocabulary.special_ids if skip_special_tokens else frozenset()
+        self.skipped = skipped
         self._window: list[int] = []
         self._taken = 0  # characters of the window's text that are settled
         self._length = 0  # and of the whole text

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import numpy as np
 
-from mmproc.checkpoint.tokenizer import Tokenizer
 from mmproc.errors import OptionError
 from mmproc.generation.config.settings import RequestSettings
+from mmproc.generation.decoding.controls import control_tokens
 from mmproc.generation.decoding.detokenizer import Detokenizer, Vocabulary
 from mmproc.generation.decoding.grammar import Grammars, Matcher
 from mmproc.generation.decoding.prompt import PromptTable
 from mmproc.generation.decoding.sequence import Sequence
 from mmproc.generation.decoding.thought import Thought, opens_thought
 from mmproc.generation.parsers import ReasoningParser, ToolCallParser
+from mmproc.processing.processor import MultiModalProcessor
 
 
 class SequenceFactory:
@@ -20,13 +21,13 @@ class SequenceFactory:
 
     def __init__(
         self,
-        tokenizer: Tokenizer,
+        processor: MultiModalProcessor,
         vocab_size: int,
         reasoning: ReasoningParser | None,
         tools: ToolCallParser | None,
     ) -> None:
-        self._tokenizer = tokenizer
-        self._vocabulary = Vocabulary(tokenizer.backend)
+        self._tokenizer = tokenizer = processor.tokenizer
+        self._vocabulary = Vocabulary(tokenizer.backend, control_tokens(processor))
         self._grammars = Grammars(tokenizer, vocab_size, tools)
         self._reasoning = reasoning
         self._thought_end = tokenizer.encode(reasoning.end) if reasoning else []
@@ -44,9 +45,8 @@ class SequenceFactory:
         self, prompt: PromptTable, settings: RequestSettings, matcher: Matcher | None, index: int
     ) -> Sequence:
         config = settings.config
-        text = Detokenizer(
-            self._vocabulary, config.stop or (), config.skip_special_tokens is not False, self._thought_end
-        )
+        skipped = self._vocabulary.skipped(settings)
+        text = Detokenizer(self._vocabulary, config.stop or (), skipped, self._thought_end)
         thought = self._thought(prompt, settings)
         random = None
         if settings.strategy == "sampling":

@@ -7,7 +7,6 @@ from collections.abc import Hashable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
-from mmproc.checkpoint.tokenizer import Tokenizer
 from mmproc.errors import ContextLengthError, GenerationError, MMProcError, OptionError
 from mmproc.generation.backend import Backend, EngineInfo
 from mmproc.generation.config.generation_config import GenerationConfig
@@ -24,6 +23,7 @@ from mmproc.generation.failures import as_mmproc_error, failed_output
 from mmproc.generation.fallback.run import Run
 from mmproc.generation.results import StepOutput
 from mmproc.inputs import ModelInputs
+from mmproc.processing.processor import MultiModalProcessor
 
 _REASON = "this model runs through transformers' generate"
 _MOST_SEQUENCES = 128  # as many as a config can ask for
@@ -36,7 +36,9 @@ class TransformersBackend(Backend[Run]):
     Requests take turns, since a model may keep a request's state, such as its positions, in its attributes.
     """
 
-    def __init__(self, model: Any, tokenizer: Tokenizer, options: EngineOptions, context_length: int) -> None:
+    def __init__(
+        self, model: Any, processor: MultiModalProcessor, options: EngineOptions, context_length: int
+    ) -> None:
         if options.max_step_tokens:
             raise OptionError(f"max_step_tokens cannot apply: {_REASON}, which computes a prompt in one step")
         if options.vision_cache_bytes:
@@ -44,12 +46,12 @@ class TransformersBackend(Backend[Run]):
         self.max_model_len = min(context_length, options.kv_cache_tokens or context_length)
         self._model = model
         self._dtype, self._device = model.dtype, model.device
-        self._tokenizer = tokenizer
+        self._tokenizer = tokenizer = processor.tokenizer
         self._kv_cache_tokens = options.kv_cache_tokens
         self._max_seqs = options.max_num_seqs or _MOST_SEQUENCES
         self._vocab_size = max(model.config.get_text_config().vocab_size, tokenizer.backend.get_vocab_size())
         parsers = (options.reasoning_parser, options.tool_parser)
-        self._sequences = SequenceFactory(tokenizer, self._vocab_size, *parsers)
+        self._sequences = SequenceFactory(processor, self._vocab_size, *parsers)
         self._completions = CompletionBuilder(tokenizer, *parsers)
         self._runs: list[Run] = []  # the first is under way
         weakref.finalize(self, _end_all, self._runs)  # a paused thread would keep the model alive

@@ -14,6 +14,7 @@ from mmproc.generation.config.resolve import checkpoint_defaults, resolve
 from mmproc.generation.config.room import answer_limit
 from mmproc.generation.config.settings import RequestSettings
 from mmproc.generation.decoding.completions import CompletionBuilder
+from mmproc.generation.decoding.controls import control_tokens
 from mmproc.generation.decoding.detokenizer import Detokenizer, Vocabulary
 from mmproc.generation.decoding.grammar import Grammars
 from mmproc.generation.decoding.prompt import PromptTable
@@ -45,7 +46,7 @@ class Interpreter:
         self._eos_ids = processor.eos_token_ids
         self._defaults = checkpoint_defaults(processor.checkpoint, tokenizer)
         self._vocab_size = vocab_size(processor.checkpoint, tokenizer)
-        self._vocabulary = Vocabulary(tokenizer.backend)
+        self._vocabulary = Vocabulary(tokenizer.backend, control_tokens(processor))
         self._thought_tags = tags = encoding.reasoning_parser
         self._thought_end = tokenizer.encode(tags.end) if tags else []
         self._grammars = Grammars(tokenizer, self._vocab_size, encoding.tool_parser)
@@ -108,8 +109,8 @@ class Interpreter:
         if answer.finish_reason not in ("stop", "length"):
             raise GenerationError(f"vLLM ended the answer with {answer.finish_reason!r}")
         config = question.settings.config
-        skips_special_tokens = config.skip_special_tokens is not False
-        text = Detokenizer(self._vocabulary, config.stop or (), skips_special_tokens, self._thought_end)
+        skipped = self._vocabulary.skipped(question.settings)
+        text = Detokenizer(self._vocabulary, config.stop or (), skipped, self._thought_end)
         sequence = Sequence(question.prompt, question.settings, text)
         for place, token_id in enumerate(answer.token_ids):
             if config.logprobs is None:

@@ -48,7 +48,8 @@ def sampling_params(settings: RequestSettings, usual_eos_ids: tuple[int, ...], g
         stop=list(config.stop or ()),
         stop_token_ids=sorted(settings.stop_ids),
         ignore_eos=not settings.stop_ids.issuperset(usual_eos_ids),
-        skip_special_tokens=config.skip_special_tokens is not False,
+        skip_special_tokens=bool(config.skip_special_tokens),  # a stop string may hold content tokens
+        spaces_between_special_tokens=False,
         detokenize=bool(config.stop),  # mmproc makes the text, and vLLM needs it only to find a stop string
         logprobs=config.logprobs,
         structured_outputs=None if grammar is None else StructuredOutputsParams(grammar=grammar),
