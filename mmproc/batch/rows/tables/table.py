@@ -20,6 +20,12 @@ class TableRow(NamedTuple):
     failure: Failure | None = None
     default_id: str | None = None
     """Its id when there is no id column, if that is not its number."""
+    shown: Mapping[str, str] | None = None
+    """The text of the cells that are shown otherwise than they are stored: 25% for 0.25."""
+    media: Mapping[str, Any] | None = None
+    """What cells stand for in a column of media: a link's target, or a picture that lies on the cell."""
+    released: Mapping[str, Any] | None = None
+    """All its cells as earlier releases read them, if that may differ, so that their outputs still resume."""
 
 
 @dataclass(frozen=True)
