@@ -143,7 +143,7 @@ def is_empty(cell: Any) -> bool:
         return all(not holds_objects(item) and is_empty(item) for item in cell)
     if isinstance(cell, float):
         return math.isnan(cell)
-    return cell is None or (isinstance(cell, bytes) and not cell)
+    return cell is None or (isinstance(cell, bytes | Mapping) and not cell)
 
 
 def decoded(name: str, cell: Any) -> Any:
@@ -158,10 +158,13 @@ def decoded(name: str, cell: Any) -> Any:
         raise RequestError(f"{name} is text, but not JSON: {error}") from None
 
 
+def spells_messages(cell: Any) -> bool:
+    return isinstance(cell, str) and bool(_STARTS_AS_MESSAGES.match(cell)) and cell.rstrip().endswith("]")
+
+
 def text_or_messages(name: str, cell: Any) -> Any:
     """A `prompt` or `completion`. Its text stays text, unless it spells a list of messages."""
-    is_spelt_out = isinstance(cell, str) and _STARTS_AS_MESSAGES.match(cell) and cell.rstrip().endswith("]")
-    return decoded(name, cell) if is_spelt_out else cell
+    return decoded(name, cell) if spells_messages(cell) else cell
 
 
 def seconds(name: str, cell: Any) -> Any:

@@ -2,23 +2,16 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from mmproc.media import is_remote
-
-MEDIA_FIELDS = {
-    "image": "image",
-    "images": "image",
-    "document": "document",
-    "video": "video",
-    "videos": "video",
-}
-"""The fields of a plain row that hold media, and the type of part that each makes."""
+from mmproc.processing.examples import CONVERSATION_FIELDS, MEDIA_FIELDS
 
 _SOURCE_KEYS = (*MEDIA_FIELDS, "image_url", "video_url", "url", "path")
-_CONTAINER_KEYS = ("body", "messages", "content")
+_CONTAINER_KEYS = ("body", *CONVERSATION_FIELDS, "completion", "content", "value")
 _DEEPEST = 8  # body, messages, a message, content, a part, image_url, url, a frame
 _NOT_RELATIVE = re.compile(r"/|~|\s*(data:|file:|[a-z][a-z0-9+.-]+://)|[a-z]:/|[\w+/=]{256}", re.IGNORECASE)
 
@@ -29,8 +22,8 @@ def is_relative_path(source: str) -> bool:
 
 def replace_sources(value: Any, replace: Callable[[str], Any], key: str = "body", depth: int = 0) -> Any:
     """A copy of a row in which each path or URL of media is what `replace` makes of it."""
-    if isinstance(value, str):
-        return replace(value) if key in _SOURCE_KEYS else value
+    if isinstance(value, str | os.PathLike):
+        return replace(os.fspath(value)) if key in _SOURCE_KEYS else value
     if depth > _DEEPEST:
         return value
     if isinstance(value, list | tuple):
@@ -52,9 +45,3 @@ def media_urls(row: Any) -> list[str]:
     if isinstance(row, Mapping):
         replace_sources({**row, "document": None}, sources.append)
     return list(dict.fromkeys(filter(is_remote, sources)))
-
-
-def has_only_null_media(row: Any) -> bool:
-    """Whether a plain row has a field for media, but none in it."""
-    values = [row[name] for name in MEDIA_FIELDS if name in row] if isinstance(row, Mapping) else []
-    return bool(values) and all(value is None for value in values) and row.get("messages") is None

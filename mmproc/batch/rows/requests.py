@@ -1,14 +1,23 @@
-"""What a row asks for: a chat request in OpenAI's Batch envelope, or a bare one, or a prompt with media."""
+"""What a row asks for: a chat request in OpenAI's Batch envelope, or a bare one, or a dataset's record."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass
 from typing import Any
 
 from mmproc.batch.rows.ids import ID_FIELDS, as_id
-from mmproc.batch.rows.media_fields import MEDIA_FIELDS
 from mmproc.errors import RequestError
+from mmproc.processing.examples import (
+    CALL_FIELDS,
+    CONVERSATION_FIELDS,
+    MEDIA_FIELDS,
+    OPTION_FIELDS,
+    Conversation,
+    decoded,
+    is_empty,
+    read_example,
+)
 from mmproc.protocols.openai.requests import (
     NO_EFFECT_FIELDS,
     ChatRequest,
@@ -18,78 +27,73 @@ from mmproc.protocols.openai.requests import (
     require_supported,
 )
 
-DOCUMENT_OPTIONS = ("pages", "dpi")
-_PROMPT_FIELDS = ("prompt", "system", *MEDIA_FIELDS, *DOCUMENT_OPTIONS)
-"""The fields that a row may have in place of `messages`."""
+RECORD_FIELDS = (*CONVERSATION_FIELDS, "completion", "system", *MEDIA_FIELDS, *OPTION_FIELDS)
+"""The fields that make a row's conversation."""
 _ENVELOPE_VALUES = {"method": ("POST", "post"), "url": ("/v1/chat/completions", "/chat/completions")}
-_ROW_FIELDS = (*ID_FIELDS, *_ENVELOPE_VALUES, *_PROMPT_FIELDS, "body")
+_ROW_FIELDS = (*ID_FIELDS, *_ENVELOPE_VALUES, *RECORD_FIELDS, "body")
+_DATASET_FIELDS = ("conversations", "completion", "start_time", "end_time")
 
 
-def parse_row(row: Any) -> ChatRequest:
-    """The request that a row stands for. Raises if any field cannot be honoured."""
-    fields = _with_body_unwrapped(row)
+@dataclass(frozen=True)
+class RowRequest(ChatRequest):
+    unlearnt: frozenset[int] = frozenset()
+    """As in `Conversation`."""
+
+
+def parse_row(row: Any, with_completion: bool = False) -> RowRequest:
+    """The request that a row stands for. Raises if any field cannot be honoured.
+
+    A `completion` is what the model should write. It is part of the row only `with_completion`, for training.
+    """
+    record = _with_body_unwrapped(row)
+    fields = non_null_fields(record, "a row")
+    for name in CALL_FIELDS:
+        if isinstance(fields.get(name), str):
+            fields[name] = None if is_empty(fields[name]) else decoded(name, fields[name])
+    if with_completion and "completion" in fields:
+        fields.setdefault("add_generation_prompt", False)
     request = parse_chat_request(fields, callers_fields=_ROW_FIELDS)
-    _check_row_fields(fields)
-    if "messages" not in fields:
-        return replace(request, messages=_messages_from_prompt(fields))
-    for name in _PROMPT_FIELDS:
-        if name in fields:
-            raise RequestError(f"a row has 'messages' or {name!r}, not both")
-    return request
+    conversation = read_example(record if with_completion else record | {"completion": None})
+    _check_row_fields(fields, conversation)
+    return RowRequest(
+        **vars(request) | {"messages": conversation.messages, "unlearnt": conversation.unlearnt}
+    )
 
 
 def request_fields(row: Mapping[str, Any]) -> dict[str, Any]:
-    """The row without the fields that `parse_row` does not know."""
-    return {name: value for name, value in row.items() if name in _ROW_FIELDS or is_request_field(name)}
+    """The fields that mark a row as a request, as opposed to a dataset's columns and the user's own."""
+    known = [name for name in row if name in _ROW_FIELDS or is_request_field(name)]
+    return {name: row[name] for name in known if name not in _DATASET_FIELDS}
 
 
 def _with_body_unwrapped(row: Any) -> dict[str, Any]:
+    """Null media fields stay, since they show that the row should have had some."""
     fields = non_null_fields(row, "a row")
+    null_media = {name: None for name in MEDIA_FIELDS if name in row}
     if "body" not in fields:
-        return fields
+        return null_media | fields
     body = non_null_fields(fields.pop("body"), "body")
     if "body" in body:
         raise RequestError("the body holds another 'body'")
     if in_both := (fields.keys() & body.keys()) - set(NO_EFFECT_FIELDS):
         raise RequestError(f"{min(in_both)!r} is both in the body and beside it")
-    return fields | body
+    return null_media | fields | _with_body_unwrapped(row["body"])
 
 
-def _check_row_fields(fields: Mapping[str, Any]) -> None:
+def _check_row_fields(fields: Mapping[str, Any], conversation: Conversation) -> None:
+    first, *others = (name for name in CONVERSATION_FIELDS if name in fields)
+    if first != "prompt" and "completion" in fields:
+        others.append("completion")
+    if others:
+        raise RequestError(f"a row has {first!r} or {others[0]!r}, not both")
     for name, value in fields.items():
         if name in _ENVELOPE_VALUES:
             require_supported(name, value, _ENVELOPE_VALUES[name])
         if name in ID_FIELDS and as_id(value) is None:
             raise RequestError(f"{name} must be a non-empty string or an integer, got {value!r}")
-        if name in ("prompt", "system") and not isinstance(value, str):
-            raise RequestError(f"{name} must be a string, got {type(value).__name__}")
-
-
-def _messages_from_prompt(fields: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """The system message if there is one, then one user turn: the media and the prompt."""
-    if "prompt" not in fields:
-        raise RequestError("a row needs 'messages' or a 'prompt'")
-    reading = {name: fields[name] for name in DOCUMENT_OPTIONS if name in fields}
-    if reading and "document" not in fields:
-        raise RequestError(f"{min(reading)!r} applies to a 'document', and the row has none")
-    parts = []
-    for name, kind in MEDIA_FIELDS.items():
-        for source in _media_sources(name, fields.get(name, [])):
-            parts.append({"type": kind, kind: source, **(reading if kind == "document" else {})})
-    if fields["prompt"] or not parts:
-        parts.append({"type": "text", "text": fields["prompt"]})
-
-    messages: list[dict[str, Any]] = []
-    if "system" in fields:
-        messages.append({"role": "system", "content": fields["system"]})
-    messages.append({"role": "user", "content": parts})
-    return messages
-
-
-def _media_sources(field: str, value: Any) -> list[Any]:
-    """A list is several items, except under `video`, where it is the frames of one."""
-    if not isinstance(value, list | tuple):
-        return [value]
-    if field == "video" and value:
-        return [value]
-    return list(value)
+        if (
+            name in OPTION_FIELDS
+            and not is_empty(value)
+            and OPTION_FIELDS[name] not in conversation.media_kinds
+        ):
+            raise RequestError(f"{name!r} applies to a {OPTION_FIELDS[name]!r}, and the row has none")

@@ -19,10 +19,18 @@ class Unreadable(NamedTuple):
 
 
 class ReleasedRow(NamedTuple):
-    """How version 0.1.0 read a row that now has another id or value, so that its outputs still resume."""
+    """How an earlier release read a row that now has another id or value, so that its outputs resume."""
 
     id: str
     value: Callable[[], Any]
+
+
+class ReleasedCells(NamedTuple):
+    """What ae4778e made otherwise of a table's row. Paths and pages that come later do not affect it."""
+
+    fields: Mapping[str, Any]
+    """None for a field that it did not read."""
+    kept: Mapping[str, Any]
 
 
 class RawRow(NamedTuple):
@@ -43,6 +51,11 @@ class RawRow(NamedTuple):
     released: ReleasedRow | None = None
     spare_id: str | None = None
     """Stands in for `default_id` if another file of the input has taken that."""
+    released_cells: ReleasedCells | None = None
+    page_count: int | None = None
+    """Of the file that it is a page of."""
+    document: bytes | None = None
+    """A long file that its pages share. The value has only its hash."""
 
 
 class Row(NamedTuple):
@@ -61,7 +74,9 @@ class Row(NamedTuple):
     urls: Sequence[str] = ()
     """Its images and videos that have to be downloaded."""
     released: ReleasedRow | None = None
+    document: bytes | None = None
+    """As in `RawRow`."""
 
     def without_payload(self) -> Row:
         """All that is needed to write the row's result, which is small enough to keep meanwhile."""
-        return self._replace(payload=b"", urls=(), released=None)
+        return self._replace(payload=b"", urls=(), released=None, document=None)

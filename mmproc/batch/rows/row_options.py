@@ -10,8 +10,9 @@ from typing import Any, Self
 from mmproc import checks
 from mmproc.errors import OptionError
 from mmproc.media import choose_pages
+from mmproc.processing.examples import CONVERSATION_FIELDS, has_system_message, is_empty
 
-QUESTION_FIELDS = ("prompt", "messages", "body")
+QUESTION_FIELDS = (*CONVERSATION_FIELDS, "body")
 TEMPLATE_FIELD = re.compile(r"\{\{|\}\}|\{([^{}]*)\}")
 
 
@@ -28,13 +29,17 @@ class RowOptions:
     keep: tuple[str, ...] = ()
     pages: Any = None
     dpi: float | None = None
+    allow_text_only: bool = False
+    plain_files: bool = False
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> Self:
         """Check those of a caller's keyword arguments that are row options. None counts as not given."""
         given = {name: keywords[name] for name in ROW_OPTIONS if keywords.get(name) is not None}
         for name, value in given.items():
-            if name not in ("keep", "pages", "dpi") and not isinstance(value, str):
+            if name in ("allow_text_only", "plain_files"):
+                checks.flag(name, value)
+            elif name not in ("keep", "pages", "dpi") and not isinstance(value, str):
                 raise checks.refusal(name, "a string", value)
         if "prompt" in given and "prompt_template" in given:
             raise OptionError("give a prompt (--prompt) or a template (--prompt-template), not both")
@@ -84,9 +89,10 @@ def _with_system(row: Mapping[str, Any], system: str) -> Mapping[str, Any]:
     body, messages = row.get("body"), row.get("messages")
     if isinstance(body, Mapping) and "body" not in body:
         return {**row, "body": _with_system(body, system)}
-    if not isinstance(messages, list | tuple):
-        return row if row.get("system") is not None else {**row, "system": system}
-    roles = [message.get("role") for message in messages if isinstance(message, Mapping)]
-    if not messages or "system" in roles or "developer" in roles:
+    if isinstance(row.get("prompt"), str) and row.get("system") is not None:
         return row
-    return {**row, "messages": [{"role": "system", "content": system}, *messages]}
+    if not is_empty(row.get("system")) or has_system_message(row):
+        return row
+    if isinstance(messages, list | tuple):  # digests are of this spelling
+        return {**row, "messages": [{"role": "system", "content": system}, *messages]} if messages else row
+    return {**row, "system": system}

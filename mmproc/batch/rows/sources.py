@@ -17,9 +17,10 @@ from mmproc.batch.rows.digest import digest_of
 from mmproc.batch.rows.files import InputFile
 from mmproc.batch.rows.ids import own_id
 from mmproc.batch.rows.kinds import TABLE_KINDS, kind_of_name
-from mmproc.batch.rows.media_fields import has_only_null_media, media_urls
+from mmproc.batch.rows.media_fields import media_urls
 from mmproc.batch.rows.row import RawRow, ReleasedRow, Row, Unreadable
 from mmproc.batch.rows.row_options import RowOptions
+from mmproc.processing.examples import MEDIA_FIELDS, without_empty_media
 
 _MOST_RELEASED_REPEATS = 10_000  # version 0.1.0 took cubic time, so no output has more
 
@@ -39,7 +40,9 @@ class RowSource:
     pattern: str | None = None
     """What found those files in `base_dir`, if they are local and were not named."""
     without_media: int = 0
-    """How many rows have a null image or video, once it has been read to the end."""
+    """How many rows were let through with empty media fields, once it has been read to the end."""
+    finished_pages: Callable[[str], int | None] = lambda _: None
+    """By a file's id, how many pages it has, if the job's output holds them all."""
 
     def __iter__(self) -> Iterator[Row]:
         ids = _UniqueIds()
@@ -47,13 +50,24 @@ class RowSource:
         for raw in self.read():
             position = max(position + 1, raw.line)  # its line, unless several rows share one
             value = self.options.with_defaults(raw.value)
-            without_media += has_only_null_media(value)
-            digest, payload, carried = _contents(raw, value)
+            sent = _without_empty_media(value) if self.options.allow_text_only else value
+            without_media += _has_media_field(value) and not _has_media_field(sent)
+            digest, payload, carried = _contents(raw, value, sent)
             row_id, duplicate, released_id = ids.claim(raw)
             if duplicate and not isinstance(payload, Failure):
                 payload = duplicate
-            released = self._released(raw, released_id)
-            yield Row(row_id, raw.line, digest, payload, (position,), carried, media_urls(value), released)
+            released = self._released(raw, row_id, released_id)
+            yield Row(
+                row_id,
+                raw.line,
+                digest,
+                payload,
+                (position,),
+                carried,
+                media_urls(value),
+                released,
+                raw.document,
+            )
         self.without_media = without_media
 
     def would_read(self, path: Path) -> bool:
@@ -71,7 +85,18 @@ class RowSource:
         for file in self.files:
             file.check_unchanged()
 
-    def _released(self, raw: RawRow, released_id: str | None) -> ReleasedRow | None:
+    def _released(self, raw: RawRow, row_id: str, released_id: str | None) -> ReleasedRow | None:
+        """Its value is what the earlier release took the row's digest of."""
+        if cells := raw.released_cells:
+            value = {name: cell for name, cell in raw.value.items() if name not in cells.fields}
+            value |= {name: cell for name, cell in cells.fields.items() if cell is not None}
+            old_id = own_id(cells.fields) or (raw.released.id if raw.released else row_id)
+
+            def digested() -> Any:
+                row = self.options.with_defaults(value)
+                return [row, to_json({**raw.kept, **cells.kept})] if raw.kept else row
+
+            return ReleasedRow(old_id, digested)
         if released_id is not None:
             return ReleasedRow(released_id, lambda: self.options.with_defaults(raw.value))
         if released := raw.released:
@@ -118,14 +143,27 @@ class _UniqueIds:
         return given_id or default_id
 
 
-def _contents(raw: RawRow, value: Any) -> tuple[str, bytes | Failure, dict[str, Any] | None]:
-    """A row's digest, its payload, and the fields that it carries to the output."""
+def _without_empty_media(row: Any) -> Any:
+    if not isinstance(row, Mapping):
+        return row
+    body = row.get("body")
+    return without_empty_media(
+        {**row, "body": without_empty_media(body)} if isinstance(body, Mapping) else row
+    )
+
+
+def _has_media_field(row: Any) -> bool:
+    return isinstance(row, Mapping) and not row.keys().isdisjoint(MEDIA_FIELDS)
+
+
+def _contents(raw: RawRow, value: Any, sent: Any) -> tuple[str, bytes | Failure, dict[str, Any] | None]:
+    """A row's digest, its payload of what is `sent`, and the fields that it carries to the output."""
     if isinstance(value, Unreadable):
         return digest_of(value.text), Failure("invalid_json", value.cause), None
     try:
         carried = _carried(raw)
         digest = digest_of([value, carried["kept"]] if raw.kept else value)
-        plain = dict(value) if isinstance(value, Mapping) else value
+        plain = dict(sent) if isinstance(sent, Mapping) else sent
         return digest, raw.failure or pickle.dumps(plain, protocol=5), carried
     except Exception as error:  # from the caller's own objects, such as a lazily loaded PIL image
         return (
@@ -136,7 +174,9 @@ def _contents(raw: RawRow, value: Any) -> tuple[str, bytes | Failure, dict[str, 
 
 
 def _carried(raw: RawRow) -> dict[str, Any]:
-    carried = {}
+    carried: dict[str, Any] = {}
+    if raw.page_count is not None:
+        carried["page_count"] = raw.page_count
     if raw.kept:
         carried["kept"] = to_json(raw.kept)
         if schema := raw.kept_schema or infer_schema(raw.kept):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 import unicodedata
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,14 +11,27 @@ from typing import Any
 from mmproc import checks
 from mmproc.batch.rows.ids import ID_FIELDS
 from mmproc.batch.rows.kinds import media_kind
-from mmproc.batch.rows.media_fields import MEDIA_FIELDS
 from mmproc.batch.rows.row_options import RowOptions
 from mmproc.batch.rows.tables.table import Table
 from mmproc.errors import OptionError
+from mmproc.processing.examples import (
+    ALLOW_TEXT_ONLY,
+    CALL_FIELDS,
+    CONVERSATION_FIELDS,
+    MEDIA_FIELDS,
+    decoded,
+    is_empty,
+    spells_messages,
+)
+from mmproc.processing.spellings import holds_objects
 
-_MEDIA_NAME = re.compile(r"(image|img|photo|picture|video)s?(_?(path|url|uri|file|bytes|data))?")
+_MEDIA_NAME = re.compile(r"(image|img|photo|picture|video)s?(_?(path|url|uri|file|bytes|data))?(_?\d+)?")
 _VAGUE_MEDIA_NAME = re.compile(r"(file_?)?(path|url|uri)|file(_?name)?|media|scan|document|pdf")
-_QUESTION_NAMES = ("messages", "prompt")
+_URL = re.compile(r"\s*[a-z][a-z0-9+.-]*://\S+\s*", re.IGNORECASE)
+_LIST_ITEM = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|None|null"""
+_LIST_AS_TEXT = re.compile(rf"\s*+[\[(](?:\s*+(?:{_LIST_ITEM})\s*+,?)*+\s*[\])]\s*")  # NumPy has no commas
+_BESIDE_A_QUESTION = ("system", "completion", "add_generation_prompt", *CALL_FIELDS)
+_TIMES = ("start_time", "end_time")
 
 
 @dataclass(frozen=True)
@@ -30,14 +42,21 @@ class Columns:
     """Each column's field of a row: `image`, `video`, or None where each cell tells."""
     id: str | None
     request: Mapping[str, str]
-    """The column for each of `messages`, `prompt` and `system` that the table supplies."""
+    """By field: the column of a row's own question first, and then those that go with that."""
+    times: Mapping[str, str]
+    """By field: the columns that say which part of a video to read."""
+    suspects: Sequence[str]
+    """Columns that may hold media, but are not read. Messages with no media of their own need a decision."""
+    unread_before: Sequence[str]
+    """The fields that ae4778e did not take from this table, and that its digests therefore lack."""
     kept: Mapping[str, str]
     """By the names that the user gave, as is `template`."""
     template: Mapping[str, str]
 
     @property
     def used(self) -> list[str]:
-        names = [*self.media, self.id, *self.request.values(), *self.kept.values(), *self.template.values()]
+        roles = (self.request, self.times, self.kept, self.template)
+        names = [*self.media, self.id, *(name for role in roles for name in role.values())]
         return [name for name in dict.fromkeys(names) if name is not None]
 
 
@@ -50,7 +69,7 @@ def is_familiar(name: Any) -> bool:
     """Whether a column of this name is used without being asked for."""
     plain = plain_name(name)
     is_media = _MEDIA_NAME.fullmatch(plain) or _VAGUE_MEDIA_NAME.fullmatch(plain)
-    return bool(is_media) or plain in (*ID_FIELDS, *_QUESTION_NAMES)
+    return bool(is_media) or plain in (*ID_FIELDS, *CONVERSATION_FIELDS)
 
 
 def choose_columns(table: Table, options: RowOptions) -> Columns:
@@ -65,38 +84,112 @@ def choose_columns(table: Table, options: RowOptions) -> Columns:
     advice = ". In a template, a literal brace is written twice"
     template = {name: _require(names, name, advice) for name in options.template_columns}
     request = _request_columns(table, options)
+    question = next(iter(request), None)
+    unread_before = [*_unread_before(request, table, options), *_TIMES]
 
-    names_its_media = table.holds_requests and any(
-        name in names for name in (*MEDIA_FIELDS, "messages", "body")
-    )
-    if not media and not names_its_media and "messages" not in request:
-        found = _obvious_media_column(table, {id_column, *request.values()})
-        if found is not None:
-            media = {found: "video" if "video" in plain_name(found) else None}
-        elif options.prompt is not None and not (table.holds_requests and "prompt" in names):
-            raise OptionError(f"no column plainly holds media: {_name_one(names)}")
-        else:
-            message = f"the rows are text alone, as no column holds media: {_name_one(names)}"
-            warnings.warn(message, stacklevel=1)
-    return Columns(media, id_column, request, kept, template)
+    taken = {id_column, *request.values()}
+    suspects: list[str] = []
+    if media or (table.holds_requests and any(name in names for name in (*MEDIA_FIELDS, "body"))):
+        pass
+    elif question in ("messages", "conversations") or _holds_messages(table, request.get("prompt")):
+        media = _standard_media_columns(table)
+        suspects = [] if media else suspect_columns(table, taken)
+        if question == "messages" and options.prompt is None:
+            unread_before += MEDIA_FIELDS
+    else:
+        media = _obvious_media_columns(table, taken)
+        others = suspect_columns(table, taken) if table.holds_requests else set(filter(None, names)) - taken
+        if not media and (others or question is None) and not options.allow_text_only:
+            raise OptionError(f"no column plainly holds media: {name_one(names)}; {ALLOW_TEXT_ONLY}")
+
+    may_have_video = question is not None or table.holds_requests or set(media.values()) - {"image"}
+    times = _columns_for(names, _TIMES) if may_have_video else {}
+    return Columns(media, id_column, request, times, suspects, unread_before, kept, template)
+
+
+def name_one(names: Sequence[str]) -> str:
+    return f"name one of {_listed(names)} with --image-column or --video-column"
+
+
+def listed_sources(cell: Any) -> Any:
+    """The list in a cell, if it is an array of objects, or text as JSON, pandas or NumPy writes a list."""
+    if not isinstance(cell, str):
+        return list(cell) if holds_objects(cell) else cell
+    if not _LIST_AS_TEXT.fullmatch(cell):
+        return cell
+    return [decoded("a media cell", item) for item in re.findall(_LIST_ITEM, cell)]
 
 
 def _request_columns(table: Table, options: RowOptions) -> dict[str, str]:
-    if table.holds_requests or options.prompt is not None or options.prompt_template is not None:
+    """A template is for every row. A job's prompt is only for those that have no question of their own."""
+    if options.prompt_template is not None:
         return {}
-    question = _first_of(table.names, _QUESTION_NAMES)
-    if question is None:
+    question = _first_of(table.names, CONVERSATION_FIELDS)
+    if question is not None:
+        columns = {plain_name(question): question} | _columns_for(table.names, _BESIDE_A_QUESTION)
+        return {
+            field: name for field, name in columns.items() if field != "completion" or "prompt" in columns
+        }
+    if options.prompt is None and not table.holds_requests:
         raise OptionError(
             f"give --prompt or --prompt-template: there is no 'prompt' column, only {_listed(table.names)}"
         )
-    columns = {plain_name(question): question}
-    if "prompt" in columns and (system := _find(table.names, "system")):
-        columns["system"] = system
-    return columns
+    return {}
 
 
-def _obvious_media_column(table: Table, taken: set[str | None]) -> str | None:
-    """The one column that is named like media or holds some. Failing that, one with a name like `path`."""
+def _unread_before(request: Mapping[str, str], table: Table, options: RowOptions) -> list[str]:
+    if table.holds_requests:
+        return ["conversations", "completion"]
+    read = ("prompt", "system") if "prompt" in request else ("messages",)
+    return [field for field in request if field not in read or options.prompt is not None]
+
+
+def _columns_for(names: Sequence[str], fields: Sequence[str]) -> dict[str, str]:
+    return {field: column for field in fields if (column := _find(names, field))}
+
+
+def _holds_messages(table: Table, column: str | None) -> bool:
+    """Whether a `prompt` column is of messages. A table samples no nested column that cannot be media."""
+    if column is None or not table.sample:
+        return False
+    cells = [row[column] for row in table.sample if column in row]
+    is_nested = not cells and not table.holds_requests and table.type_of is not None
+    return is_nested or any(holds_objects(cell) or spells_messages(cell) for cell in cells)
+
+
+def _standard_media_columns(table: Table) -> dict[str, str | None]:
+    """The columns that are named as a record's fields are, such as `images`."""
+    columns = _columns_for(table.names, [field for field, kind in MEDIA_FIELDS.items() if kind != "document"])
+    return {
+        column: MEDIA_FIELDS[field]
+        for field, column in columns.items()
+        if _could_be_media([row.get(column) for row in table.sample])
+    }
+
+
+def _obvious_media_columns(table: Table, taken: set[str | None]) -> dict[str, str | None]:
+    """The one likely column, or a standard one for each kind of media."""
+    candidates, standard = _candidates(table, taken), _standard_media_columns(table)
+    if len(set(standard.values())) == len(standard) > 1 and standard.keys() >= set(candidates):
+        return standard
+    if len(candidates) > 1:
+        raise OptionError(f"several columns may hold the media: {name_one(candidates)}")
+    if not candidates and not table.sample:  # an empty table has only its names
+        candidates = [name for name in table.names if is_familiar(name)][:1]
+    return {name: "video" if "video" in plain_name(name) else None for name in candidates}
+
+
+def suspect_columns(table: Table, taken: set[str | None]) -> list[str]:
+    """The likely columns, and those of URLs, which need no extension to be pictures."""
+    cells = [(name, cell) for row in table.sample for name, cell in row.items() if name not in taken]
+    of_urls = [name for name, cell in cells if isinstance(cell, str) and _URL.fullmatch(cell)]
+    return [
+        name for name in dict.fromkeys([*_candidates(table, taken), *of_urls]) if name not in MEDIA_FIELDS
+    ]
+
+
+def _candidates(table: Table, taken: set[str | None]) -> list[str]:
+    """The columns that are named like media or hold some. Failing that, those with a name like `path`."""
     offered = [name for name in table.names if any(name in cells for cells in table.sample)]
     cells = {name: [row.get(name) for row in table.sample] for name in offered}
     holding = [name for name in offered if _mostly_media(cells[name])]
@@ -107,19 +200,14 @@ def _obvious_media_column(table: Table, taken: set[str | None]) -> str | None:
     vague = [name for name in offered if _VAGUE_MEDIA_NAME.fullmatch(plain_name(name))]
 
     likely = [name for name in holding if name not in taken]
-    # Beside embedded media, a path or URL tells where that came from.
-    beside_embedded = [name for name in named if plain_name(name) in MEDIA_FIELDS]
+    # Beside embedded media, a path or URL tells where that came from. `image_2` is more media.
+    beside_embedded = [name for name in named if plain_name(name).rstrip("_0123456789") in MEDIA_FIELDS]
     first_choice = [*embedded, *beside_embedded] if embedded else [*likely, *named]
-    candidates = list(dict.fromkeys(first_choice or holding or vague))
-    if len(candidates) > 1:
-        raise OptionError(f"several columns may hold the media: {_name_one(candidates)}")
-    if not candidates and not table.sample:  # an empty table has only its names
-        return next((name for name in table.names if is_familiar(name)), None)
-    return candidates[0] if candidates else None
+    return list(dict.fromkeys(first_choice or holding or vague))
 
 
 def _mostly_media(cells: Sequence[Any]) -> bool:
-    filled = [cell for cell in cells if cell is not None and not (isinstance(cell, str) and not cell)]
+    filled = [listed_sources(cell) for cell in cells if not is_empty(cell)]
     return 2 * sum(media_kind(cell) is not None for cell in filled) > len(filled)
 
 
@@ -145,10 +233,6 @@ def _require(names: Sequence[str], wanted: str, advice: str = "") -> str:
         hint = checks.did_you_mean(wanted, names)
         raise OptionError(f"there is no column {wanted!r}{hint}; it has {_listed(names)}{advice}")
     return found
-
-
-def _name_one(names: Sequence[str]) -> str:
-    return f"name one of {_listed(names)} with --image-column or --video-column"
 
 
 def _listed(names: Sequence[str]) -> str:

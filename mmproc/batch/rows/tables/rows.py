@@ -6,22 +6,31 @@ import json
 import os
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
-
-import numpy as np
 
 from mmproc.batch.cells import encode_schema, to_json
 from mmproc.batch.failures import Failure
 from mmproc.batch.rows.ids import as_id, own_id
 from mmproc.batch.rows.kinds import field_for, media_kind
-from mmproc.batch.rows.media_fields import MEDIA_FIELDS
-from mmproc.batch.rows.requests import DOCUMENT_OPTIONS, request_fields
-from mmproc.batch.rows.row import RawRow, ReleasedRow
-from mmproc.batch.rows.row_options import TEMPLATE_FIELD, RowOptions
-from mmproc.batch.rows.tables.columns import choose_columns
+from mmproc.batch.rows.requests import request_fields
+from mmproc.batch.rows.row import RawRow, ReleasedCells, ReleasedRow
+from mmproc.batch.rows.row_options import QUESTION_FIELDS, TEMPLATE_FIELD, RowOptions
+from mmproc.batch.rows.tables.columns import choose_columns, listed_sources, name_one, plain_name
 from mmproc.batch.rows.tables.table import Table, TableRow
 from mmproc.errors import MMProcError, RequestError, SourceError, located
+from mmproc.processing.examples import (
+    ALLOW_TEXT_ONLY,
+    MEDIA_FIELDS,
+    OPTION_FIELDS,
+    decoded,
+    is_empty,
+    read_example,
+    seconds,
+    spells_messages,
+)
+from mmproc.processing.spellings import holds_objects, plain_data
 
 _WINDOWS_ROOT = re.compile(r"[a-zA-Z]:[\\/]|\\\\")
 
@@ -35,7 +44,7 @@ class TableRows:
         self._read = table.read  # and not the table, whose sample may be large
         self._holds_requests = table.holds_requests
         self._as_released = table.as_released
-        self._template = options.prompt_template
+        self._options = options
         self._file_name = file_name
         self._id_prefix = "row-" if self._columns.id else ""  # a bare number may be another row's id
         if file_name:
@@ -55,7 +64,8 @@ class TableRows:
             if self._as_released:
                 released = ReleasedRow(own_id(value) or default_id, partial(self._as_released, index))
             spare_id = f"{self._file_name}#{row.default_id}" if self._file_name and row.default_id else None
-            yield RawRow(row.line, default_id, value, failure, kept, self._kept_schema, released, spare_id)
+            raw = RawRow(row.line, default_id, value, failure, kept, self._kept_schema, released, spare_id)
+            yield raw._replace(released_cells=self._released_cells(row, value))
 
     def _request(self, row: TableRow) -> tuple[dict[str, Any], Failure | None]:
         """The row as a JSON row would spell it, as far as it could be made."""
@@ -64,35 +74,125 @@ class TableRows:
         if self._holds_requests:
             replaced = [*columns.media, *MEDIA_FIELDS] if columns.media else []
             if cells.get("document") is None:  # so these are columns of the user's own
-                replaced += DOCUMENT_OPTIONS
+                replaced += OPTION_FIELDS
             value = {name: cell for name, cell in request_fields(cells).items() if name not in replaced}
         try:
             if columns.id is not None:
                 value.pop("id", None)
-                value["custom_id"] = as_id(cells.get(columns.id)) or _as_text(cells.get(columns.id)) or None
+                value["custom_id"] = _id(cells.get(columns.id))
             if row.failure:
                 return value, row.failure
-            value |= self._question(cells)
-            for column, field in columns.media.items():
-                value |= _media(column, cells.get(column), field)
+            value |= self._question(cells, value)
+            value |= self._media(cells, value)
+            value |= self._times(cells, value)
+            if columns.suspects and not self._options.allow_text_only and not self._media_kinds(value):
+                raise RequestError(f"the row has no media: {name_one(columns.suspects)}; {ALLOW_TEXT_ONLY}")
         except MMProcError as error:
             return value, Failure.of(error)
         return value, None
 
-    def _question(self, cells: Mapping[str, Any]) -> dict[str, Any]:
+    def _question(self, cells: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+        """The row's own question and what goes with it. `given` has what a JSON row spells itself."""
+        if self._options.prompt_template is not None:
+            return {"prompt": self._filled_template(cells)}
+        request = self._columns.request
+        if not request:
+            return {}
+        question = next(iter(request.values()))
+        if is_empty(cells.get(question)):
+            if self._options.prompt is not None or self._holds_requests:
+                return {}
+            raise RequestError(f"the cell in the column {question!r} is empty")
+        return {
+            field: _request_cell(field, cells[column])
+            for field, column in request.items()
+            if field not in given and not is_empty(cells.get(column))
+        }
+
+    def _filled_template(self, cells: Mapping[str, Any]) -> str:
         def fill(match: re.Match[str]) -> str:
             return match[0][0] if match[1] is None else _as_text(cells.get(self._columns.template[match[1]]))
 
-        if self._template is not None:
-            return {"prompt": TEMPLATE_FIELD.sub(fill, self._template)}
+        return TEMPLATE_FIELD.sub(fill, self._options.prompt_template or "")
+
+    def _media(self, cells: Mapping[str, Any], value: Mapping[str, Any]) -> dict[str, Any]:
+        """The row's media fields. Empty ones are there only if all are, for the row's reader to judge."""
         fields: dict[str, Any] = {}
-        for field, column in self._columns.request.items():
-            cell = cells.get(column)
-            if not _is_empty(cell):
-                fields[field] = _messages(cell) if field == "messages" else _as_text(cell)
-            elif field != "system":
-                raise RequestError(f"the cell in the column {column!r} is empty")
-        return fields
+        for column, field in self._columns.media.items():
+            cell = listed_sources(cells.get(column))
+            if is_empty(cell):
+                continue
+            more = _media_field(column, cell, field)
+            if twice := fields.keys() & more.keys():
+                raise RequestError(
+                    f"two columns hold the row's {min(twice)}: {name_one([*self._columns.media])}"
+                )
+            fields |= more
+        if fields or not self._columns.media:
+            return fields
+        has_messages = any(
+            holds_objects(value.get(name)) or name == "body" for name in value.keys() & QUESTION_FIELDS
+        )
+        if not has_messages and not self._options.allow_text_only:
+            column = next(iter(self._columns.media))
+            raise SourceError(f"the cell in the column {column!r} is empty; {ALLOW_TEXT_ONLY}")
+        return {field or "image": None for field in self._columns.media.values()}
+
+    def _times(self, cells: Mapping[str, Any], value: Mapping[str, Any]) -> dict[str, Any]:
+        """Beside no video, a column such as `start_time` is one of the user's own."""
+        times = {field: cells.get(column) for field, column in self._columns.times.items()}
+        times = {field: cell for field, cell in times.items() if not is_empty(cell)}
+        if not times or "video" not in self._media_kinds(value):
+            return {}
+        return {field: seconds(field, cell) for field, cell in times.items()}
+
+    def _media_kinds(self, value: Mapping[str, Any]) -> set[str]:
+        row = self._options.with_defaults(value)
+        body = row.get("body")
+        return read_example({**row, **body} if isinstance(body, Mapping) else row).media_kinds
+
+    def _released_cells(self, row: TableRow, value: Mapping[str, Any]) -> ReleasedCells | None:
+        """What ae4778e read otherwise, if anything. A finished row's digest may be of that."""
+        columns, changed = self._columns, row.released or {}
+        cells = {**row.cells, **changed}
+        fields: dict[str, Any] = {name: None for name in columns.unread_before if name in value}
+        with suppress(MMProcError):  # then it failed there too
+            if columns.id in changed and _id(cells[columns.id]) != value["custom_id"]:
+                fields["custom_id"] = _id(cells[columns.id])
+            if changed and self._options.prompt_template is not None:
+                fields["prompt"] = self._filled_template(cells)
+            for field, column in columns.request.items():
+                if field in fields or field not in value or self._holds_requests:
+                    continue
+                if column in changed or (field == "prompt" and not isinstance(value[field], str)):
+                    fields[field] = cells[column] if field == "messages" else _as_text(cells[column])
+            for column, kind in columns.media.items():
+                cell = cells.get(column)
+                if (
+                    isinstance(cell, str)
+                    and listed_sources(cell) is not cell
+                    and "image" not in columns.unread_before
+                ):
+                    fields |= dict.fromkeys(value.keys() & MEDIA_FIELDS) | _media_field(column, cell, kind)
+        kept = {name: changed[column] for name, column in columns.kept.items() if column in changed}
+        return ReleasedCells(fields, kept) if fields or kept else None
+
+
+def _id(cell: Any) -> str | None:
+    return as_id(cell) or _as_text(cell) or None
+
+
+def _request_cell(field: str, cell: Any) -> Any:
+    """Nested data is decoded here, where the paths in it are still to be placed beside the table."""
+    if field == "add_generation_prompt":
+        return decoded(field, cell.lower() if isinstance(cell, str) else plain_data(cell))
+    if field in ("prompt", "completion", "system") and not (spells_messages(cell) or _is_messages(cell)):
+        return _as_text(cell)
+    return decoded(field, cell)
+
+
+def _is_messages(cell: Any) -> bool:
+    return isinstance(cell, Mapping) or (holds_objects(cell) and isinstance(cell[0], Mapping))
 
 
 def _as_text(cell: Any) -> str:
@@ -105,35 +205,21 @@ def _as_text(cell: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def _messages(cell: Any) -> Any:
-    try:
-        return json.loads(cell) if isinstance(cell, str) else cell
-    except (ValueError, RecursionError) as error:
-        raise RequestError(f"the messages are not valid JSON: {error}") from None
-
-
-def _is_empty(cell: Any) -> bool:
-    if isinstance(cell, str):
-        return not cell.strip()
-    return cell is None or (isinstance(cell, bytes | list | tuple) and not cell)
-
-
-def _media(column: str, cell: Any, field: str | None) -> dict[str, Any]:
+def _media_field(column: str, cell: Any, field: str | None) -> dict[str, Any]:
     """A media cell as a field of a row. A list under `video` is one clip's frames, unless it holds videos."""
-    if isinstance(cell, np.ndarray) and cell.dtype == object:
-        cell = cell.tolist()
     kind = media_kind(cell)
-    if not isinstance(cell, list | tuple) or not cell:
+    if not isinstance(cell, list):
         return {field or field_for(kind): _source(column, cell)}
     sources = [_source(column, item) for item in cell]
-    return {"videos" if kind == "video" else field or "image": sources}
+    are_videos = kind == "video" or (kind is None and plain_name(column) == "videos")
+    return {"videos" if are_videos else field or "image": sources}
 
 
 def _source(column: str, cell: Any) -> Any:
     if isinstance(cell, Mapping) and cell.keys() & {"bytes", "path"}:  # Hugging Face's struct
         cell = cell.get("bytes") or cell.get("path")
-    if _is_empty(cell):
-        raise SourceError(f"the cell in the column {column!r} is empty")
+    if is_empty(cell):
+        raise SourceError(f"the cell in the column {column!r} has an empty entry")
     if not isinstance(cell, str):
         return cell
     text = cell.strip()
