@@ -66,6 +66,20 @@ class RowFlags:
     dpi: Annotated[float | None, flags.option(_ROWS, "N", "Resolution to draw a PDF at.", default="200")] = (
         None
     )
+    allow_text_only: Annotated[
+        bool,
+        typer.Option(
+            "--allow-text-only", help="Run rows whose media are empty or not found.", rich_help_panel=_ROWS
+        ),
+    ] = False
+    sheet: Annotated[str | None, flags.option(_ROWS, "NAME", "The one sheet of a workbook to read.")] = None
+    hidden: Annotated[
+        str | None, flags.option(_ROWS, "read|skip", "What to do with a workbook's hidden rows and sheets.")
+    ] = None
+    quotes: Annotated[
+        str | None,
+        flags.option(_ROWS, "csv|text", "Whether quotes in a CSV or TSV enclose cells, or are text."),
+    ] = None
 
 
 @dataclass(frozen=True)

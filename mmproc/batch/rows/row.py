@@ -23,6 +23,8 @@ class ReleasedRow(NamedTuple):
 
     id: str
     value: Callable[[], Any]
+    older: ReleasedRow | None = None
+    """How the release before that one read it, if in yet another way."""
 
 
 class ReleasedCells(NamedTuple):

@@ -31,6 +31,9 @@ class RowOptions:
     dpi: float | None = None
     allow_text_only: bool = False
     plain_files: bool = False
+    sheet: str | None = None
+    hidden: str | None = None
+    quotes: str | None = None
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> Self:

@@ -87,21 +87,22 @@ class RowSource:
 
     def _released(self, raw: RawRow, row_id: str, released_id: str | None) -> ReleasedRow | None:
         """Its value is what the earlier release took the row's digest of."""
-        if cells := raw.released_cells:
+        older = None
+        if released_id is not None:
+            older = ReleasedRow(released_id, lambda: self.options.with_defaults(raw.value))
+        elif released := raw.released:
+            older = ReleasedRow(released.id, lambda: self.options.with_defaults(released.value()))
+        cells = raw.released_cells
+        if cells is None:
+            return older
+
+        def digested() -> Any:
             value = {name: cell for name, cell in raw.value.items() if name not in cells.fields}
             value |= {name: cell for name, cell in cells.fields.items() if cell is not None}
-            old_id = own_id(cells.fields) or (raw.released.id if raw.released else row_id)
+            row = self.options.with_defaults(value)
+            return [row, to_json({**raw.kept, **cells.kept})] if raw.kept else row
 
-            def digested() -> Any:
-                row = self.options.with_defaults(value)
-                return [row, to_json({**raw.kept, **cells.kept})] if raw.kept else row
-
-            return ReleasedRow(old_id, digested)
-        if released_id is not None:
-            return ReleasedRow(released_id, lambda: self.options.with_defaults(raw.value))
-        if released := raw.released:
-            return ReleasedRow(released.id, lambda: self.options.with_defaults(released.value()))
-        return None
+        return ReleasedRow(own_id(cells.fields) or (older.id if older else row_id), digested, older)
 
 
 class _UniqueIds:

@@ -94,7 +94,7 @@ def choose_columns(table: Table, options: RowOptions) -> Columns:
     elif question in ("messages", "conversations") or _holds_messages(table, request.get("prompt")):
         media = _standard_media_columns(table)
         suspects = [] if media else suspect_columns(table, taken)
-        if question == "messages" and options.prompt is None:
+        if question == "messages" and options.prompt is None and not table.holds_requests:
             unread_before += MEDIA_FIELDS
     else:
         media = _obvious_media_columns(table, taken)

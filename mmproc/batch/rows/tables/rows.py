@@ -69,7 +69,7 @@ class TableRows:
 
     def _request(self, row: TableRow) -> tuple[dict[str, Any], Failure | None]:
         """The row as a JSON row would spell it, as far as it could be made."""
-        cells, columns = row.cells, self._columns
+        cells, columns = {**row.cells, **(row.shown or {})}, self._columns
         value = {}
         if self._holds_requests:
             replaced = [*columns.media, *MEDIA_FIELDS] if columns.media else []
@@ -83,7 +83,7 @@ class TableRows:
             if row.failure:
                 return value, row.failure
             value |= self._question(cells, value)
-            value |= self._media(cells, value)
+            value |= self._media({**row.cells, **(row.media or {})}, value)
             value |= self._times(cells, value)
             if columns.suspects and not self._options.allow_text_only and not self._media_kinds(value):
                 raise RequestError(f"the row has no media: {name_one(columns.suspects)}; {ALLOW_TEXT_ONLY}")
@@ -153,29 +153,47 @@ class TableRows:
 
     def _released_cells(self, row: TableRow, value: Mapping[str, Any]) -> ReleasedCells | None:
         """What ae4778e read otherwise, if anything. A finished row's digest may be of that."""
-        columns, changed = self._columns, row.released or {}
-        cells = {**row.cells, **changed}
-        fields: dict[str, Any] = {name: None for name in columns.unread_before if name in value}
+        cells, fields, kept = row.released or row.cells, {}, {}
         with suppress(MMProcError):  # then it failed there too
-            if columns.id in changed and _id(cells[columns.id]) != value["custom_id"]:
-                fields["custom_id"] = _id(cells[columns.id])
-            if changed and self._options.prompt_template is not None:
-                fields["prompt"] = self._filled_template(cells)
-            for field, column in columns.request.items():
-                if field in fields or field not in value or self._holds_requests:
-                    continue
-                if column in changed or (field == "prompt" and not isinstance(value[field], str)):
-                    fields[field] = cells[column] if field == "messages" else _as_text(cells[column])
-            for column, kind in columns.media.items():
-                cell = cells.get(column)
-                if (
-                    isinstance(cell, str)
-                    and listed_sources(cell) is not cell
-                    and "image" not in columns.unread_before
-                ):
-                    fields |= dict.fromkeys(value.keys() & MEDIA_FIELDS) | _media_field(column, cell, kind)
-        kept = {name: changed[column] for name, column in columns.kept.items() if column in changed}
+            fields = self._released_text(row, cells, value) | self._released_media(row, cells, value)
+        fields |= {name: None for name in self._columns.unread_before if name in value}
+        if row.released:
+            kept = {name: cells.get(column) for name, column in self._columns.kept.items()}
         return ReleasedCells(fields, kept) if fields or kept else None
+
+    def _released_text(
+        self, row: TableRow, cells: Mapping[str, Any], value: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        columns = self._columns
+        fields: dict[str, Any] = {}
+        if columns.id is not None:
+            fields["custom_id"] = _id(cells.get(columns.id))
+        if self._options.prompt_template is not None and (row.released or row.shown):
+            fields["prompt"] = self._filled_template(cells)
+        for field, column in ({} if self._holds_requests else columns.request).items():
+            if field in ("prompt", "system") and field in value:
+                fields[field] = _as_text(cells.get(column))
+            elif field == "messages" and row.released and cells.get(column) != row.cells.get(column):
+                fields[field] = decoded(field, cells.get(column))
+        return {
+            name: old for name, old in fields.items() if name == "messages" or _differs(old, value.get(name))
+        }
+
+    def _released_media(
+        self, row: TableRow, cells: Mapping[str, Any], value: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        """It took a list in a cell, and the text of a link, for one path."""
+        fields: dict[str, Any] = {}
+        for column, field in self._columns.media.items():
+            cell = cells.get(column)
+            if column in (row.media or ()) or (isinstance(cell, str) and listed_sources(cell) is not cell):
+                fields |= dict.fromkeys(value.keys() & MEDIA_FIELDS)
+                fields |= {} if is_empty(cell) else _media_field(column, cell, field)
+        return fields
+
+
+def _differs(text: str | None, value: Any) -> bool:
+    return not isinstance(value, str | None) or value != text
 
 
 def _id(cell: Any) -> str | None:
