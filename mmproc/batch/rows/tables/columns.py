@@ -161,7 +161,7 @@ def _standard_media_columns(table: Table) -> dict[str, str | None]:
     """The columns that are named as a record's fields are, such as `images`."""
     columns = _columns_for(table.names, [field for field, kind in MEDIA_FIELDS.items() if kind != "document"])
     return {
-        column: MEDIA_FIELDS[field]
+        column: None if MEDIA_FIELDS[field] == "image" else MEDIA_FIELDS[field]
         for field, column in columns.items()
         if _could_be_media([row.get(column) for row in table.sample])
     }
@@ -170,7 +170,7 @@ def _standard_media_columns(table: Table) -> dict[str, str | None]:
 def _obvious_media_columns(table: Table, taken: set[str | None]) -> dict[str, str | None]:
     """The one likely column, or a standard one for each kind of media."""
     candidates, standard = _candidates(table, taken), _standard_media_columns(table)
-    if len(set(standard.values())) == len(standard) > 1 and standard.keys() >= set(candidates):
+    if len(set(standard.values())) == len(standard) > 1 and standard.keys() == set(candidates):
         return standard
     if len(candidates) > 1:
         raise OptionError(f"several columns may hold the media: {name_one(candidates)}")

@@ -118,10 +118,12 @@ class TableRows:
     def _media(self, cells: Mapping[str, Any], value: Mapping[str, Any]) -> dict[str, Any]:
         """The row's media fields. Empty ones are there only if all are, for the row's reader to judge."""
         fields: dict[str, Any] = {}
+        previous = None
         for column, field in self._columns.media.items():
             cell = listed_sources(cells.get(column))
-            if is_empty(cell):
+            if is_empty(cell) or cell is previous:  # an archive offers one file under two names
                 continue
+            previous = cell
             more = _media_field(column, cell, field)
             if twice := fields.keys() & more.keys():
                 raise RequestError(
