@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import mimetypes
 import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import PurePath
 from typing import Any, Literal
 
 from mmproc import checks
@@ -48,10 +50,17 @@ class MediaPart:
 
 @dataclass(frozen=True, eq=False)
 class DocumentPart(MediaPart):
-    """A file of pages. Once it is opened, an image part for each chosen page takes its place."""
+    """A file of pages, or a video. Once it is opened, a video part or an image part for each page replaces it."""
 
     pages: Any = None
     """The caller's choice of pages, not checked yet. None for all."""
+    is_named_as_video: bool = False
+    """By its media type or file name. That counts only where its first bytes tell nothing."""
+
+    def as_video(self) -> MediaPart:
+        if self.pages is not None:
+            raise RequestError(f"{self.where}: the file is a video, so it has no pages")
+        return MediaPart("video", self.where, self.source, options=self.options)
 
 
 def parse_part(part: Any, where: str) -> str | MediaPart:
@@ -143,7 +152,7 @@ def _media(modality: Modality, fields: dict[str, Any], where: str) -> MediaPart:
 
 def _document(fields: dict[str, Any], where: str) -> DocumentPart:
     _lift("file", fields)
-    fields.pop("filename", None)  # the format is told from the content
+    filename = fields.pop("filename", None)
     names = ("document", "file", "file_data", "file_url", "url", "path", "base64", "bytes")
     source = _pop_source(fields, names)
     if source is None and "file_id" in fields:
@@ -156,7 +165,18 @@ def _document(fields: dict[str, Any], where: str) -> DocumentPart:
     if "uuid" in fields:
         raise RequestError("a document takes no uuid; its pages are cached by their content")
     pages = spellings.plain_data(fields.pop("pages", None))
-    return DocumentPart("image", where, source, options=fields, pages=pages)
+    is_video = _names_a_video(filename) or _names_a_video(source)
+    return DocumentPart("image", where, source, options=fields, pages=pages, is_named_as_video=is_video)
+
+
+def _names_a_video(name: Any) -> bool:
+    """Whether this is a video's file name, path, URL or data URL."""
+    if not isinstance(name, str | PurePath):
+        return False
+    if str(name).startswith("data:"):
+        return str(name).startswith("data:video/")
+    extension = PurePath(str(name).partition("?")[0]).suffix
+    return (mimetypes.guess_type(f"file{extension}")[0] or "").startswith("video/")
 
 
 def _lift(name: str, fields: dict[str, Any]) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import takewhile
 from typing import Any, NamedTuple
 
 from mmproc import checks
@@ -14,10 +13,11 @@ from mmproc.checkpoint.tokenizer import Escaper
 from mmproc.encodings import Encoding
 from mmproc.errors import OptionError, RequestError, located
 from mmproc.inputs import Modality
-from mmproc.processing.messages import REASONING_FIELDS, Message, joined
+from mmproc.processing.messages import REASONING_FIELDS, Message
 from mmproc.processing.parts import MediaPart, valid_text
 from mmproc.processing.prompt.message_text import MessageLocator
-from mmproc.processing.prompt.tool_calls import call_as_text, with_parsed_arguments
+from mmproc.processing.prompt.tool_calls import call_as_text, is_broken, with_parsed_arguments
+from mmproc.processing.prompt.turn_order import alternating, with_one_system_message
 
 _END = "\ud803"  # a lone surrogate, which no valid text holds
 
@@ -74,12 +74,23 @@ class ChatRenderer:
             escaped = _escaped(given, self.escapers.operators)
         return {**escaped, "add_generation_prompt": add_generation_prompt}
 
-    def with_one_system_message(self, messages: Sequence[Message]) -> Sequence[Message]:
-        """The messages with the leading system messages joined, if the template writes only a first one."""
-        leading = list(takewhile(lambda message: message.role == "system", messages))
-        if len(leading) < 2 or self._shows("system", "later"):
-            return messages
-        return [joined(leading), *messages[len(leading) :]]
+    def arrange_and_render(
+        self, messages: Sequence[Message], variables: Mapping[str, Any]
+    ) -> tuple[Sequence[Message], str]:
+        """The messages in an order that the template takes, and their text. If it takes them, they stay."""
+        if any(message.role == "system" for message in messages[1:]) and not self._shows("system", "later"):
+            messages = with_one_system_message(messages)
+        self._check_final_calls(messages[-1])
+        try:
+            return messages, self.render(messages, variables)
+        except RequestError:
+            rearranged = alternating(messages)
+        return rearranged, self.render(rearranged, variables)
+
+    def rewrites_calls(self, message: Message) -> bool:
+        """Whether the message has a broken call, which this template cannot write as the model did."""
+        calls = message.fields.get("tool_calls", ())
+        return any(map(is_broken, calls)) and self.template.needs_parsed_arguments
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         """The prompt's text, with a marker for each item."""
@@ -119,6 +130,13 @@ class ChatRenderer:
         if tools and tools_in_kwargs is not None and tools_in_kwargs != tools:
             raise OptionError("tools is also given in chat_template_kwargs")
 
+    def _check_final_calls(self, final: Message) -> None:
+        """A broken call is let through only as history."""
+        if self.rewrites_calls(final):
+            call = next(filter(is_broken, final.fields["tool_calls"]))
+            name = call.get("function", call)["name"]
+            raise RequestError(f"{final.where}: the arguments of the call to {name!r} must be a JSON object")
+
     def _check_thinking(self, wanted: bool) -> None:
         """A template with no switch for thinking obeys only a request for what it does anyway."""
         if "enable_thinking" not in self.template.variables and wanted != self.template.opens_thought:
@@ -152,8 +170,6 @@ class ChatRenderer:
 
     def _unshown(self, role: str) -> str:
         """Names the kind of message that the template drops."""
-        if role == "system" and self._shows(role, "first"):
-            return "a system message after the first message"
         if role == "tool" and self._shows(role, "after_call"):
             return "a tool message that follows no tool_calls"
         return f"a {role} message"

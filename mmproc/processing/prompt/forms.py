@@ -51,7 +51,10 @@ class ChatPrompt(TextPrompt):
     """
 
     renderer: ChatRenderer
+    given: Sequence[Message]
+    """In the request's order and roles."""
     messages: Sequence[Message]
+    """As the template got them: see `turn_order`."""
     variables: Mapping[str, Any]
     continued: str | None = None
     """The field of the final message that the model is to go on writing. The text stops at its end."""
@@ -61,16 +64,15 @@ class ChatPrompt(TextPrompt):
         cls,
         packer: Packer,
         renderer: ChatRenderer,
-        messages: Sequence[Message],
+        given: Sequence[Message],
         variables: Mapping[str, Any],
         continued: str | None = None,
     ) -> ChatPrompt:
         """Run the template, and refuse the result unless it has a marker for each item."""
-        if continued is None:
-            text = renderer.render(messages, variables)
-        else:
+        messages, text = renderer.arrange_and_render(given, variables)
+        if continued is not None:
             text = _text_to_continue(renderer, messages, variables, continued)
-        prompt = cls(packer, text, media_parts(messages), renderer, messages, variables, continued)
+        prompt = cls(packer, text, media_parts(messages), renderer, given, messages, variables, continued)
         prompt._check_every_part_is_shown()
         packer.check_markers(text, prompt.parts)
         return prompt
@@ -78,22 +80,22 @@ class ChatPrompt(TextPrompt):
     def parts_of_old_exchanges(self) -> list[list[MediaPart]]:
         """The media parts of each exchange but the last, oldest first."""
         return [
-            media_parts([message for message in self.messages[start:end] if message.role != "system"])
+            media_parts([message for message in self.given[start:end] if message.role != "system"])
             for start, end in pairwise(self._exchange_starts)
         ]
 
     def without_exchanges(self, count: int) -> ChatPrompt:
         """The prompt without its `count` oldest exchanges."""
         start = self._exchange_starts[count]
-        system = [message for message in self.messages[:start] if message.role == "system"]
-        messages = [*system, *self.messages[start:]]
+        system = [message for message in self.given[:start] if message.role == "system"]
+        messages = [*system, *self.given[start:]]
         return self.render(self.packer, self.renderer, messages, self.variables, self.continued)
 
     @cached_property
     def _exchange_starts(self) -> list[int]:
         starts = [0]
         previous_role = None
-        for index, message in enumerate(self.messages):
+        for index, message in enumerate(self.given):
             if message.role == "user" and previous_role not in (None, "user"):
                 starts.append(index)
             if message.role != "system":

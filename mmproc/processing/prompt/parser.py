@@ -8,10 +8,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from mmproc import checks
-from mmproc.errors import LimitError, OptionError, RequestError
+from mmproc.errors import LimitError, OptionError, RequestError, located
 from mmproc.inputs import Modality
 from mmproc.limits import Limits
+from mmproc.media import is_remote, open_source
+from mmproc.media.formats import VIDEO
+from mmproc.media.sources.base import Encoded
 from mmproc.processing.items.opening import Opener
+from mmproc.processing.items.threads import in_threads
 from mmproc.processing.messages import REASONING_FIELDS, Message, media_parts, parse_messages
 from mmproc.processing.parts import DocumentPart, MediaPart, valid_text
 from mmproc.processing.prompt.forms import ChatPrompt, IdsPrompt, PromptForm, TextPrompt
@@ -20,7 +24,9 @@ from mmproc.processing.prompt.renderers import Renderers
 from mmproc.processing.request import RawChat, RawPrompt, RawText
 from mmproc.processing.spellings import plain_data
 
-_Pages = Mapping[MediaPart, Sequence[MediaPart]]
+_Contents = Mapping[MediaPart, Sequence[MediaPart]]
+"""For each document part, what its file holds: pages, or one video."""
+_DOWNLOADS_AT_ONCE = 16
 _KEYWORDS_OF_A_CHAT = ("add_generation_prompt", "continue_final_message", "chat_template")
 
 
@@ -38,14 +44,15 @@ class PromptParser:
         """The checked prompt. Documents are opened to count their pages, and stay so while `stack` lasts."""
         if isinstance(raw, RawChat):
             return self._parse_chat(raw, stack)
-        self._check_parts(raw.parts)
         if isinstance(raw, RawText):
+            self._check_parts(raw.parts)
             self._check_text_length(raw.text)
             text = valid_text(raw.text, "prompt")
             self.packer.check_markers(text, raw.parts)
             return TextPrompt(self.packer, text, raw.parts)
-        pages = self._pages_of_documents(raw.parts, stack)
-        return IdsPrompt(self.packer, raw.ids, [new for part in raw.parts for new in pages.get(part, [part])])
+        contents = self._contents_of_files(raw.parts, stack)
+        parts = [new for part in raw.parts for new in contents.get(part, [part])]
+        return IdsPrompt(self.packer, raw.ids, parts)
 
     def _parse_chat(self, raw: RawChat, stack: ExitStack) -> ChatPrompt:
         messages = parse_messages(raw.messages, self.limits)
@@ -62,18 +69,40 @@ class PromptParser:
         continued = _continued_field(raw.continue_final_message, add_generation_prompt)
         renderer = self.renderers.get(raw.chat_template)
         variables = renderer.variables(add_generation_prompt, kwargs, tools)
-        parts = media_parts(messages)
-        self._check_parts(parts)
-        if pages := self._pages_of_documents(parts, stack):
-            messages = [_with_pages(message, pages) for message in messages]
-        return ChatPrompt.render(
-            self.packer, renderer, renderer.with_one_system_message(messages), variables, continued
-        )
+        if files := self._contents_of_files(media_parts(messages), stack):
+            messages = [_with_contents(message, files) for message in messages]
+        return ChatPrompt.render(self.packer, renderer, messages, variables, continued)
 
-    def _pages_of_documents(self, parts: Sequence[MediaPart], stack: ExitStack) -> _Pages:
-        documents = [part for part in parts if isinstance(part, DocumentPart)]
-        if not documents:
+    def _contents_of_files(self, parts: Sequence[MediaPart], stack: ExitStack) -> _Contents:
+        """Check the parts against the limits, with each document part counted as what its file holds."""
+        files = [part for part in parts if isinstance(part, DocumentPart)]
+        others = [part for part in parts if not isinstance(part, DocumentPart)]
+        # So many files are too many whatever they hold, and none need be opened.
+        self._check_parts(parts if len(parts) > sum(self.item_limits.values()) else others)
+        if not files:
             return {}
+        downloads = sum(is_remote(part.source) for part in files)
+        threads = min(max(downloads, 1), _DOWNLOADS_AT_ONCE)
+        opened = in_threads(lambda part: self._open_file(part, stack), files, threads)
+        self._check_parts([*others, *opened])
+        pages = self._pages_of_documents([*others, *opened], stack)
+        return {file: pages.get(part, [part]) for file, part in zip(files, opened, strict=True)}
+
+    def _open_file(self, part: DocumentPart, stack: ExitStack) -> MediaPart:
+        """The part with its source open, and as a video part if that is what it holds."""
+        takes_video = "video" in self.packer.placeholder_ids and self.item_limits["video"] > 0
+        largest = "video" if takes_video else "image"
+        with located(part.where):
+            source = stack.enter_context(open_source(part.source, self.opener.policy, self.limits, largest))
+            if not isinstance(source, Encoded):
+                return part
+            with source.reading():
+                kind = source.kind()
+        part = replace(part, source=source)
+        return part.as_video() if kind == VIDEO or (kind is None and part.is_named_as_video) else part
+
+    def _pages_of_documents(self, parts: Sequence[MediaPart], stack: ExitStack) -> _Contents:
+        documents = [part for part in parts if isinstance(part, DocumentPart)]
         chosen = self.opener.choose_pages(documents, stack)
         pictures = [part for part in parts if part.modality == "image" and part not in documents]
         count, limit = len(pictures) + sum(len(each.pages) for each in chosen), self.item_limits["image"]
@@ -101,13 +130,13 @@ class PromptParser:
                 raise RequestError(f"{part.where}: this model does not take {part.modality}")
 
 
-def _with_pages(message: Message, pages: _Pages) -> Message:
-    """The message with each document's pages in its place."""
+def _with_contents(message: Message, contents: _Contents) -> Message:
+    """The message with what each file holds in its place."""
     if isinstance(message.content, str):
         return message
     content: list[str | MediaPart] = []
     for part in message.content:
-        content += pages[part] if isinstance(part, DocumentPart) else [part]
+        content += contents[part] if isinstance(part, DocumentPart) else [part]
     return replace(message, content=tuple(content))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from mmproc.processing.messages import FILLER
 from mmproc.processing.parts import MediaPart
 from mmproc.processing.prompt.forms import ChatPrompt
 from mmproc.processing.prompt.overflow import PlannedPrompt
@@ -14,7 +15,7 @@ def lost_question(planned: PlannedPrompt) -> str | None:
         return None
     if not isinstance(prompt, ChatPrompt):
         return "truncation removed the end of the prompt, where its question is likely to be"
-    users = [index for index, message in enumerate(prompt.messages) if message.role == "user"]
+    users = [at for at, each in enumerate(prompt.messages) if each.role == "user" and each.index != FILLER]
     if not users:
         return None
     question = prompt.messages[users[-1]]

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from mmproc import checks
 from mmproc.checkpoint.files import Checkpoint
-from mmproc.errors import OptionError, RequestError
+from mmproc.errors import ContextLengthError, OptionError, RequestError
 from mmproc.inputs import ModelInputs
-from mmproc.processing.messages import media_parts, parse_messages
+from mmproc.processing.messages import answer_indices, media_parts, parse_messages
 from mmproc.processing.parts import MediaPart, parse_multimodal_data
-from mmproc.processing.pipeline import Pipeline
+from mmproc.processing.pipeline import Pipeline, Processed
 from mmproc.processing.request import CallOptions, RawChat, RawIds, RawPrompt, RawText
 from mmproc.processing.spellings import as_list
 from mmproc.protocols.fastdeploy import arrays, thinking
@@ -37,13 +38,15 @@ class RequestProcessor:
         request = {**request, **passed_fields(request), "enable_thinking": thinks}
         config = fields.config(request)
         completion = either(request, "completion_token_ids", "generated_token_ids")
+        policy = overflow if request.get("overflow") is None else request["overflow"]
         options = CallOptions(
             mm_processor_kwargs=request.get("mm_processor_kwargs"),
             max_model_len=max_model_len,
-            overflow=_first_given(request.get("overflow"), overflow, "truncate"),
+            overflow=_first_given(policy, "error"),
             completion=fields.token_ids("completion_token_ids", completion),
         )
-        inputs, draft = self._pipeline.process(prompt, options)
+        process = self._process_keeping_question if policy is None else self._pipeline.process
+        inputs, draft = process(prompt, options)
         ids = inputs.input_ids.tolist()
         return {
             **request,
@@ -75,6 +78,29 @@ class RequestProcessor:
         if not isinstance(inputs, Mapping) or not arrays.token_fields(self._encoding).issubset(inputs):
             raise OptionError("append_completion_tokens takes a result's multimodal_inputs, or ModelInputs")
         return arrays.with_tokens(inputs, ids, self._encoding)
+
+    def _process_keeping_question(self, prompt: RawPrompt, options: CallOptions) -> Processed:
+        """With no overflow policy, only what the model has already answered may be cut."""
+        try:
+            return self._pipeline.process(prompt, options)
+        except ContextLengthError as error:
+            if not self._question_fits(prompt, options):
+                raise ContextLengthError(
+                    f"{error}; a cut would reach the question or the generation prompt, "
+                    "so choose overflow='shrink', 'drop_turns' or 'truncate'"
+                ) from None
+        return self._pipeline.process(prompt, replace(options, overflow="truncate"))
+
+    def _question_fits(self, prompt: RawPrompt, options: CallOptions) -> bool:
+        """Whether a request that is too long fits without its completion tokens and its final answer."""
+        question = _without_final_answer(prompt)
+        if question is prompt and not len(options.completion):
+            return False
+        try:
+            self._pipeline.plan(question, replace(options, completion=options.completion[:0]))
+        except ContextLengthError:
+            return False
+        return True
 
     def _multimodal_inputs(self, inputs: ModelInputs) -> dict[str, Any]:
         count_tokens = arrays.GridTokens(inputs.model_type, self._pipeline.family)
@@ -124,6 +150,7 @@ class RequestProcessor:
         kwargs = dict(request.get("chat_template_kwargs") or {})
         source = _pop_either(kwargs, request, "chat_template")
         continued = _pop_either(kwargs, request, "continue_final_message")
+        add_generation_prompt = _pop_either(kwargs, request, "add_generation_prompt")
         template = self._pipeline.parser.renderers.get(source).template
         if "enable_thinking" in template.variables:
             thinks = _first_given(requested, self._encoding.thinks or template.opens_thought)
@@ -136,14 +163,24 @@ class RequestProcessor:
         if "reasoning_effort" in template.variables:
             kwargs["reasoning_effort"] = _pop_either(kwargs, request, "reasoning_effort")
         chat = RawChat(
-            messages=request["messages"],
-            add_generation_prompt=_first_given(request.get("add_generation_prompt"), not continued),
+            messages=as_list(request["messages"]) or request["messages"],
+            add_generation_prompt=_first_given(add_generation_prompt, not continued),
             chat_template_kwargs=kwargs,
             tools=_offered_tools(request),
             continue_final_message=continued,
             chat_template=source,
         )
         return chat, thinks
+
+
+def _without_final_answer(prompt: RawPrompt) -> RawPrompt:
+    """If a chat's text ends in an answer, the chat as far as that answer's header. Else the prompt itself."""
+    if not isinstance(prompt, RawChat) or prompt.add_generation_prompt:
+        return prompt
+    *earlier, _ = prompt.messages
+    if not earlier or len(earlier) not in answer_indices(prompt.messages):
+        return prompt
+    return replace(prompt, messages=earlier, add_generation_prompt=True, continue_final_message=False)
 
 
 def _offered_tools(request: Mapping[str, Any]) -> Any:
