@@ -23,11 +23,9 @@ _ROLES = {
 }
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 """The names that an answer's thought goes by. Where a message has several, the first counts."""
-LOSS_FIELDS = ("loss", "weight")
-"""ms-swift's and OpenAI's names for whether a message is to be learnt."""
 FILLER = -1
 """The index of a message that is in no request: an empty one, put where a template needs its role."""
-_FIELDS_OF_AN_EMPTY_MESSAGE = {"name", "tool_call_id", *HINTS, *REASONING_FIELDS, *LOSS_FIELDS}
+_FIELDS_OF_AN_EMPTY_MESSAGE = {"name", "tool_call_id", *HINTS, *REASONING_FIELDS}
 _MEDIA_FIELDS = ("image", "images", "video", "videos", "document")
 
 
@@ -45,11 +43,6 @@ class Message:
     @property
     def where(self) -> str:
         return f"messages[{self.index}]"
-
-    @property
-    def is_masked(self) -> bool:
-        """Whether it is marked not to be learnt."""
-        return any(self.fields.get(name) == 0 for name in LOSS_FIELDS)
 
     @property
     def parts(self) -> tuple[str | MediaPart, ...]:
@@ -81,22 +74,15 @@ def answer_indices(messages: Any) -> list[int]:
 
 
 def joined(messages: Sequence[Message]) -> Message:
-    """One message in the first one's place, with the content and calls of all. A blank line parts texts."""
+    """One message in the first one's place, with the content of all and a blank line between their texts."""
     parts: list[str | MediaPart] = []
-    fields: dict[str, Any] = {}
     for message in messages:
         own = [part for part in message.parts if part != ""]
         if parts and own and isinstance(parts[-1], str) and isinstance(own[0], str):
             own[0] = f"{parts.pop()}\n\n{own[0]}"  # as one part, since some templates trim each
         parts += own
-        fields = {**message.fields, **fields}
-    if calls := [call for message in messages for call in message.fields.get("tool_calls", ())]:
-        fields["tool_calls"] = calls
-    if any(message.is_masked for message in messages):
-        fields["loss"] = False
     texts = [part for part in parts if isinstance(part, str)]
-    content = "".join(texts) if len(texts) == len(parts) else tuple(parts)
-    return replace(messages[0], content=content, fields=fields)
+    return replace(messages[0], content="".join(texts) if len(texts) == len(parts) else tuple(parts))
 
 
 def _message(message: Any, index: int) -> Message:

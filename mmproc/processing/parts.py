@@ -50,7 +50,7 @@ class MediaPart:
 
 @dataclass(frozen=True, eq=False)
 class DocumentPart(MediaPart):
-    """A file of pages, or a video. Once it is opened, a video part or an image part for each page replaces it."""
+    """A file of pages, or a video. Once it is opened, a part for the video or for each page replaces it."""
 
     pages: Any = None
     """The caller's choice of pages, not checked yet. None for all."""

@@ -9,7 +9,8 @@ from typing import Literal, get_args
 import numpy as np
 
 from mmproc.errors import RequestError
-from mmproc.inputs import Ints, ModelInputs, Turn
+from mmproc.inputs import Ints, ModelInputs
+from mmproc.processing.examples import UNLEARNT_ROLE
 from mmproc.processing.prompt.changes import was_truncated
 
 Labels = Literal["assistant", "last", "all"]
@@ -18,11 +19,27 @@ IGNORED = -100
 """The label for which transformers computes no loss."""
 
 
-def labels_of(inputs: ModelInputs, choice: Labels) -> Ints:
-    """(N,): each token's own id if it is to be learnt, and else `IGNORED`. The model does the shifting."""
+def last_answer(inputs: ModelInputs) -> int | None:
+    """The index of the last message among the inputs' turns that is an answer, learnt or not."""
+    answers = [turn.message for turn in inputs.turns or () if turn.role in ("assistant", UNLEARNT_ROLE)]
+    return max(answers, default=None)
+
+
+def labels_of(inputs: ModelInputs, choice: Labels, last: int | None) -> Ints:
+    """(N,): each token's own id if it is to be learnt, and else `IGNORED`. The model does the shifting.
+
+    `last` is the index of the conversation's last answer. A cut may have left nothing of it.
+    """
+    if inputs.turns is None and choice != "all":
+        raise RequestError(
+            f"labels={choice!r} needs the inputs' turns: preprocess rows that have an assistant message, "
+            "or call the processor with return_turns=True"
+        )
     learnt = np.full(len(inputs), choice == "all")
-    if choice != "all":
-        for turn in _answers(inputs, choice):
+    for turn in inputs.turns or ():  # one message has several if a tool's result lies inside it
+        if turn.role == UNLEARNT_ROLE:
+            learnt[turn.start : turn.end] = False
+        elif turn.role == "assistant" and (choice != "last" or turn.message == last):
             learnt[turn.start : turn.end] = True
     learnt[inputs.token_type_ids != 0] = False
     learnt[:1] = False  # in a packed row, the previous example would be made to predict it
@@ -58,17 +75,3 @@ def beginning(inputs: ModelInputs, length: int) -> ModelInputs:
         token_extras={name: values[:length] for name, values in inputs.token_extras.items()},
         turns=turns,
     )
-
-
-def _answers(inputs: ModelInputs, choice: Labels) -> list[Turn]:
-    if inputs.turns is None:
-        raise RequestError(
-            f"labels={choice!r} needs the inputs' turns: preprocess rows that have an assistant message, "
-            "or call the processor with return_turns=True"
-        )
-    answers = [turn for turn in inputs.turns if turn.role == "assistant"]
-    if not answers and not was_truncated(inputs.changes):
-        raise RequestError(f"labels={choice!r} needs an assistant message, and there is none")
-    if choice == "last":  # one message has several ranges if a tool's result lies inside it
-        return [turn for turn in answers if turn.message == answers[-1].message]
-    return answers

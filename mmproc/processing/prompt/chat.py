@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -80,6 +81,10 @@ class ChatRenderer:
         """The messages in an order that the template takes, and their text. If it takes them, they stay."""
         if any(message.role == "system" for message in messages[1:]) and not self._shows("system", "later"):
             messages = with_one_system_message(messages)
+        first, *rest = messages
+        texts = [part for part in first.parts if isinstance(part, str)]
+        if first.role == "system" and len(texts) == len(first.parts) > 1 and self._drops_system_parts:
+            messages = [replace(first, content="".join(texts)), *rest]
         self._check_final_calls(messages[-1])
         try:
             return messages, self.render(messages, variables)
@@ -164,6 +169,16 @@ class ChatRenderer:
         else:  # it reads only a string here; an item that goes missing this way is reported later
             content = escape("".join(part for part in message.parts if not isinstance(part, MediaPart)))
         return {**_escaped(message.fields, escape), "role": message.role, "content": content}
+
+    @cached_property
+    def _drops_system_parts(self) -> bool:
+        """Whether the template writes only the first part of a system message."""
+        parts = [{"type": "text", "text": text} for text in ("a", _END)]
+        messages = [{"role": "system", "content": parts}, {"role": "user", "content": parts[:1]}]
+        with suppress(RequestError):
+            is_dropped = _END not in self.template.render(messages, {})
+            return is_dropped and self.template.shows("system", "first", as_string=False)
+        return False
 
     def _shows(self, role: str, place: Place) -> bool:
         return any(self.template.shows(role, place, as_string=form) for form in (False, True))

@@ -12,7 +12,6 @@ from mmproc.errors import LimitError, OptionError, RequestError, located
 from mmproc.inputs import Modality
 from mmproc.limits import Limits
 from mmproc.media import is_remote, open_source
-from mmproc.media.formats import VIDEO
 from mmproc.media.sources.base import Encoded
 from mmproc.processing.items.opening import Opener
 from mmproc.processing.items.threads import in_threads
@@ -99,7 +98,7 @@ class PromptParser:
             with source.reading():
                 kind = source.kind()
         part = replace(part, source=source)
-        return part.as_video() if kind == VIDEO or (kind is None and part.is_named_as_video) else part
+        return part.as_video() if kind == "a video" or (kind is None and part.is_named_as_video) else part
 
     def _pages_of_documents(self, parts: Sequence[MediaPart], stack: ExitStack) -> _Contents:
         documents = [part for part in parts if isinstance(part, DocumentPart)]

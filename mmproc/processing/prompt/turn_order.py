@@ -35,7 +35,7 @@ def with_one_system_message(messages: Sequence[Message]) -> list[Message]:
 def alternating(messages: Sequence[Message]) -> list[Message]:
     """Questions and answers take turns, with any calls and results between a question and its answer.
 
-    User messages in a row are joined, and so are calls in a row. An empty message fills any other gap:
+    User messages in a row are joined. An empty message fills any other gap:
 
         user, user, call, result, user    ->  user + user, call, result, (assistant), user
         assistant, user                   ->  (user), assistant, user
@@ -43,7 +43,7 @@ def alternating(messages: Sequence[Message]) -> list[Message]:
     arranged: list[Message] = []
     is_question_open = False
     for message in messages:
-        if arranged and _belong_together(arranged[-1], message):
+        if arranged and arranged[-1].role == message.role == "user":
             arranged[-1] = joined([arranged[-1], message])
             continue
         if message.role == "user":
@@ -57,7 +57,3 @@ def alternating(messages: Sequence[Message]) -> list[Message]:
         # Some templates refuse an empty string, but take an empty text part.
         arranged.append(replace(message, content=()) if message.content == "" else message)
     return arranged
-
-
-def _belong_together(first: Message, second: Message) -> bool:
-    return first.role == second.role == "user" or all("tool_calls" in each.fields for each in (first, second))

@@ -7,11 +7,10 @@ from collections.abc import Collection, Sequence
 from functools import cached_property
 from itertools import accumulate
 
-from mmproc import checks
 from mmproc.checkpoint.tokenizer import Tokenizer
-from mmproc.errors import located
 from mmproc.inputs import Turn
-from mmproc.processing.messages import FILLER, LOSS_FIELDS
+from mmproc.processing.examples import UNLEARNT_ROLE
+from mmproc.processing.messages import FILLER
 from mmproc.processing.prompt.draft import Draft
 from mmproc.processing.prompt.forms import ChatPrompt
 from mmproc.processing.prompt.message_text import Body
@@ -39,7 +38,8 @@ class TurnFinder:
             if message.role == "assistant" and self._is_ended_by_next_token(ids, end):
                 end += 1
             previous_end = end
-            turn = Turn(message.index, message.role, offsets[start], min(offsets[end], length))
+            role = UNLEARNT_ROLE if prompt.renderer.rewrites_calls(message) else message.role
+            turn = Turn(message.index, role, offsets[start], min(offsets[end], length))
             if turn.start < turn.end and message.index != FILLER:
                 turns.append(turn)
         return tuple(turns)
@@ -54,17 +54,6 @@ class TurnFinder:
     def _added_tokens(self) -> dict[int, str]:
         added = self._tokenizer.backend.get_added_tokens_decoder()
         return {token_id: token.content for token_id, token in added.items()}
-
-
-def masked_messages(prompt: ChatPrompt) -> tuple[int, ...]:
-    """The request's messages that are not to be learnt: those marked so, and those with a rewritten call."""
-    for message in prompt.given:
-        for name in LOSS_FIELDS:
-            if message.fields.get(name, 1) not in (0, 1):  # labels have no way to weigh a token
-                with located(message.where):
-                    raise checks.refusal(name, "true, false, 1 or 0", message.fields[name])
-    renderer = prompt.renderer
-    return tuple(each.index for each in prompt.messages if each.is_masked or renderer.rewrites_calls(each))
 
 
 def _bodies(prompt: ChatPrompt) -> list[Body]:
