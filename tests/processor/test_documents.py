@@ -10,9 +10,10 @@ from PIL import Image
 
 from mmproc import MMProcError
 from mmproc.errors import LimitError, MediaWarning, UuidMissError
-from tests.processor.reference import image, user
+from tests.processor.reference import image, user, video
 from tests.processor.test_inspect import inspect
 from tests.processor.test_messages import CAT, same
+from tests.support.media import SAMPLES
 
 COLOURS = [(255, 0, 0), (0, 255, 0), (0, 0, 255)]
 INCHES = [(2, 3), (3, 2), (1, 1)]
@@ -117,3 +118,21 @@ def test_inspect_names_each_page(checkpoint, tmp_path):
     run = inspect("-m", checkpoint("qwen2_vl"), "--document", path, "--pages", "2-", "--dpi", 50, "--json")
     listed = [(item["source"][-12:], item["source_size"]) for item in json.loads(run.stdout)["items"]]
     assert listed == [("a.pdf#page=2", [150, 100]), ("a.pdf#page=3", [50, 50])]
+
+
+def test_a_file_part_that_holds_a_video_is_a_video(load):
+    processor, path = load(limit_mm_per_prompt={"image": 0}), SAMPLES / "clip.mp4"
+    expected = processor([user(video(str(path), fps=1), "What?")])
+    data = base64.b64encode(path.read_bytes()).decode()
+    for part in [
+        {"type": "file", "file": {"file_data": f"data:video/mp4;base64,{data}"}},
+        {"type": "file", "file": {"filename": "misnamed.pdf", "file_data": data}},
+        {"type": "input_file", "file_url": path.as_uri()},
+    ]:
+        assert same(processor([user(part | {"fps": 1}, "What?")]), expected)
+    with pytest.raises(MMProcError, match="is a video, so it has no pages"):
+        processor([user(document(path, pages="1"))])
+    with pytest.raises(LimitError, match="too many video items"):
+        load(limit_mm_per_prompt={"video": 0})([user(document(path))])
+    with pytest.raises(MMProcError, match="does not take video"):
+        load("paddleocr_vl")([user(document(path))])

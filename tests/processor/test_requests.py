@@ -118,7 +118,8 @@ def test_spans_must_match_their_items(load):
             processor.process_request_dict({"prompt_token_ids": wrong, "messages": messages})
     with pytest.raises(RequestError, match="no item fills"):
         processor.process_request_dict({"prompt_token_ids": ids})
-    cut = processor.process_request_dict({"prompt_token_ids": ids, "messages": messages}, second + 3)
+    request = {"prompt_token_ids": ids, "messages": messages}
+    cut = processor.process_request_dict(request, second + 3, overflow="truncate")
     assert cut["prompt_token_ids"] == ids[: second - 1] and len(cut["multimodal_inputs"]["grid_thw"]) == 1
 
 
@@ -195,7 +196,7 @@ def test_max_tokens_is_the_room_left(load):
     assert max_tokens(length + 30) == max_tokens(length + 30, max_tokens=99) == 30
     assert max_tokens(length + 30, max_completion_tokens=4) == 4
     assert max_tokens(None) == processor.context_length - length
-    assert max_tokens(length - 3) == 1
+    assert max_tokens(length - 3, overflow="truncate") == 1
     with pytest.raises(ContextLengthError):
         max_tokens(length, overflow="error")
 
@@ -298,3 +299,34 @@ def test_whole_numbers_come_back_as_integers(load):
         {**HELLO, "n": "2", "seed": 7.0, "max_tokens": 1e1, "temperature": 0}
     )
     assert json.dumps([result[name] for name in ("n", "seed", "max_tokens")]) == "[2, 7, 10]"
+
+
+@pytest.mark.parametrize("cut", [1, 5, 30])
+def test_by_default_no_cut_reaches_the_question_or_the_generation_prompt(load, cut):
+    processor = load()
+    chat = {"messages": [user(image(PICTURE), "What is this?")]}
+    whole = processor.process_request_dict(chat)
+    for request in [
+        chat,
+        chat | {"completion_token_ids": [5, 6]},
+        {"prompt": whole["prompt_tokens"], "multimodal_data": {"image": [PICTURE]}},
+        chat | {"prompt_token_ids": whole["prompt_token_ids"]},
+    ]:
+        with pytest.raises(ContextLengthError, match=r"reach the question.*'truncate'"):
+            processor.process_request_dict(request, whole["prompt_token_ids_len"] + 1 - cut)
+
+
+@pytest.mark.filterwarnings("ignore:truncation")
+def test_what_may_be_cut(load):
+    processor = load()
+    length = processor.process_request_dict(HELLO)["prompt_token_ids_len"]
+    answered = {"messages": [*HELLO["messages"], {"role": "assistant", "content": "1 2 3 4 5 6"}]}
+    for request, room in [
+        (HELLO | {"overflow": "truncate"}, length - 2),
+        (HELLO | {"completion_token_ids": [5, 6, 7]}, length + 1),
+        (answered | {"continue_final_message": True}, length + 1),
+    ]:
+        whole = processor.process_request_dict(request)["prompt_token_ids"]
+        assert processor.process_request_dict(request, room + 1)["prompt_token_ids"] == whole[:room]
+    with pytest.raises(ContextLengthError):
+        processor.process_request_dict(answered, length + 2)  # a generation prompt follows the answer

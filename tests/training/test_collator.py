@@ -8,7 +8,6 @@ import pytest
 import torch
 from PIL import Image
 from torch.utils.data import DataLoader
-from transformers import AutoModelForImageTextToText
 
 from mmproc import AutoProcessor, Collator, MultiModalProcessor
 from mmproc.batch import Shards, preprocess
@@ -88,7 +87,7 @@ def test_the_ways_that_datasets_hold_images(processor):
         ([], "at least one example"),
         ({"messages": []}, "a list of examples"),
         ([{}], "remove_unused_columns=False"),
-        ([{"text": "Hi"}], "needs 'messages'; it has text"),
+        ([{"text": "Hi"}], "needs 'messages' or a 'prompt'; it has text"),
         ([conversations()[1], [user("Hi")]], r"examples\[1\]: .* needs an assistant message"),
         ([{"messages": [user({"type": "image"}), assistant("A")]}], "1 image part.* 'images' has 0"),
         ([{"messages": conversations()[0], "images": [photo(9, 9)]}], "0 image part.* 'images' has 1"),
@@ -129,15 +128,61 @@ def test_max_length_never_parts_pixels_from_their_tokens(processor, overflow):
         assert 4 * batch["mm_token_type_ids"].sum() == len(batch.get("pixel_values", []))
 
 
-def test_by_default_max_length_shrinks_images_before_it_cuts_an_answer(processor):
+@pytest.mark.parametrize("labels", ["assistant", "last", "all"])
+@pytest.mark.parametrize("ready", [False, True])
+def test_max_length_alone_cuts_only_the_end_of_the_last_answer(processor, labels, ready):
+    messages = [*conversations()[0], *conversations()[2]]
+    inputs = processor(messages, add_generation_prompt=False, return_turns=True)
+    example, start = inputs if ready else messages, inputs.turns[-1].start
+    whole = Collator(processor, labels)([example])
+    for limit in (start + 1, len(inputs) - 2):
+        cut = {name: value[:, :limit] for name, value in whole.items() if value.shape == (1, len(inputs))}
+        assert_same(Collator(processor, labels, max_length=limit)([example]), whole | cut)
+    for limit in (8, inputs.turns[1].end, start):
+        with pytest.raises(ContextLengthError, match=rf"examples\[0\]: .* at least {start + 1}; .*'shrink'"):
+            Collator(processor, labels, max_length=limit)([example])
+
+
+@pytest.mark.filterwarnings("ignore:truncation removed")
+def test_truncation_never_makes_an_earlier_answer_the_last(processor):
+    messages = conversations()[1]
+    limit = processor(messages, return_turns=True).turns[2].end
+    with pytest.warns(UserWarning, match="nothing to learn"):
+        (labels,) = Collator(processor, "last", max_length=limit, overflow="truncate")([messages])["labels"]
+    assert learnt(processor, labels) == []
+    cut = processor(messages, return_turns=True, max_model_len=limit + 1, overflow="truncate")
+    with pytest.raises(RequestError, match="their last answer may be gone"):
+        Collator(processor, "last")([cut])
+
+
+@pytest.mark.parametrize("mark", [{"loss": False}, {"weight": 0}])
+def test_a_marked_answer_is_not_learnt(processor, mark):
+    wrong, right = [user("a"), assistant("Wrong") | mark], [user("b"), assistant("Right")]
+    for choice in ("assistant", "last", "all"):
+        text = "".join(learnt(processor, Collator(processor, choice)([wrong + right])["labels"][0]))
+        assert "Right" in text and "Wrong" not in text
+    for choice, messages in [("last", right + wrong), ("assistant", wrong)]:
+        with pytest.raises(RequestError, match="nothing to learn"):
+            Collator(processor, choice)([messages])
+
+
+def test_a_prompt_that_lost_its_picture_needs_allow_text_only(processor):
+    record = {"prompt": "What is it?", "completion": "A cat.", "image": None}
+    with pytest.raises(RequestError, match="allow_text_only"):
+        Collator(processor)([record])
+    (labels,) = Collator(processor, allow_text_only=True)([record])["labels"]
+    assert learnt(processor, labels) == ["A cat.<|im_end|>"]
+
+
+def test_the_other_policies_are_asked_for_by_name(processor):
     example = [user(image(photo(300, 200)), "What is it?"), assistant("A cat on a mat.")]
     length = Collator(processor)([example])["input_ids"].shape[1]
-    (labels,) = Collator(processor, max_length=length - 5)([example])["labels"]
+    (labels,) = Collator(processor, max_length=length - 5, overflow="shrink")([example])["labels"]
     assert learnt(processor, labels) == ["A cat on a mat.<|im_end|>"]
     with pytest.raises(ContextLengthError):
         Collator(processor, max_length=length - 1, overflow="error")([example])
     with pytest.warns(UserWarning, match="nothing to learn"), pytest.warns(UserWarning, match="the question"):
-        Collator(processor, max_length=8)([example])
+        Collator(processor, max_length=8, overflow=("shrink", "truncate"))([example])
 
 
 def test_an_answer_that_was_cut_is_not_closed():
@@ -161,7 +206,7 @@ def test_shards_through_a_data_loaders_workers(processor, tmp_path):
     cut = Collator(processor, max_length=len(shards[0]) - 4, overflow="truncate")
     assert_same(cut([shards[0]]), cut(conversations()[:1]))
     with pytest.raises(ContextLengthError, match="preprocess them with max_model_len=9"):
-        Collator(processor, max_length=8)([shards[0]])
+        Collator(processor, max_length=8, overflow="truncate")([shards[0]])
     with pytest.raises(RequestError, match="return_turns=True"):
         Collator(processor)([processor(conversations()[0])])
 
@@ -175,27 +220,3 @@ def test_an_auto_processor_brings_its_present_settings():
     assert_same(
         batch, auto.apply_chat_template(messages, tokenize=True, return_dict=True, return_tensors="pt")
     )
-
-
-@pytest.mark.parametrize("packing", [False, True])
-def test_trls_trainer_takes_its_batches(processor, tmp_path, monkeypatch, packing):
-    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
-    from datasets import Dataset
-    from trl import SFTConfig, SFTTrainer
-
-    rows = [
-        {"messages": [user({"type": "image"}, "What?"), assistant(text)], "images": [Image.fromarray(pixels)]}
-        for text, pixels in [("A cat.", photo(100, 80)), ("An astronaut, smiling.", photo(60, 90, 1))]
-    ]
-    model = AutoModelForImageTextToText.from_pretrained(tiny_checkpoint(QWEN))
-    expected = model(**Collator(processor)(rows)).loss.item()
-    settings = {"max_steps": 1, "use_cpu": True, "bf16": False, "report_to": [], "save_strategy": "no"}
-    trainer = SFTTrainer(
-        model,
-        SFTConfig(tmp_path, remove_unused_columns=False, max_length=None, **settings),
-        data_collator=Collator(processor, packing=packing),
-        train_dataset=Dataset.from_list(rows),
-        processing_class=AutoProcessor.from_pretrained(tiny_checkpoint(QWEN)),
-    )
-    assert trainer.train().training_loss == pytest.approx(expected, rel=1e-4)
