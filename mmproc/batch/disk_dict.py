@@ -37,6 +37,11 @@ class DiskDict(Generic[V]):
         self._length += cursor.rowcount
         return cursor.rowcount == 1
 
+    def put(self, key: str, value: V) -> None:
+        """Store a value in place of any that the key has."""
+        if not self.add(key, value):
+            self._execute("UPDATE entries SET value = ? WHERE key = ?", pickle.dumps(value), _bytes(key))
+
     def get(self, key: str) -> V | None:
         if not self._length:
             return None

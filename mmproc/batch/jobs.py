@@ -14,8 +14,9 @@ from mmproc.batch.failures import Failure
 from mmproc.batch.job_options import JobOptions, job_option_names
 from mmproc.batch.output.export import check_export, export_results
 from mmproc.batch.output.ledger import Ledger
-from mmproc.batch.output.model_digest import model_digest
+from mmproc.batch.output.model_digest import model_digest, model_files
 from mmproc.batch.output.option_digest import option_digest
+from mmproc.batch.output.provenance import PageCounts, Provenance
 from mmproc.batch.output.records import ANSWER_KIND, SHARD_KIND, Stamp, batch_response, is_cut_short
 from mmproc.batch.output.resuming import resume
 from mmproc.batch.output.shards import ShardWriter, claim_folder
@@ -85,12 +86,13 @@ def run_batch(
 
     with ExitStack() as stack:
         phases = stack.enter_context(Progress(shown=progress))
+        page_counts = PageCounts()
         source = stack.enter_context(open_rows(rows, row_options, job_options))
         table = None if export is None else check_export(export, path, source.would_read)
         preparer = Preparer(model, job_options, source.base_dir, "answer")
         spec.set_up(preparer)
         stamp = _stamp(ANSWER_KIND, preparer, spec.kind.digested(spec.options))
-        ledger = Ledger(path, stamp, retry_failed, retry_truncated)
+        ledger = Ledger(path, stamp, retry_failed, retry_truncated, _provenance(preparer, page_counts))
         remainder = stack.enter_context(resume(source, ledger))
         summary = remainder.summary
         if remainder.rows is None:
@@ -123,10 +125,12 @@ def preprocess(
     job_options = JobOptions.from_keywords(options, default_workers=min(available_cores(), 16))
     with ExitStack() as stack:
         phases = stack.enter_context(Progress(shown=progress))
+        page_counts = PageCounts()
         source = stack.enter_context(open_rows(rows, row_options, job_options))
         preparer = Preparer(model, job_options, source.base_dir, "preprocess")
         index_path = claim_folder(_output_path(output))
-        index = Ledger(index_path, _stamp(SHARD_KIND, preparer, engine_options={}), retry_failed)
+        stamp = _stamp(SHARD_KIND, preparer, engine_options={})
+        index = Ledger(index_path, stamp, retry_failed, provenance=_provenance(preparer, page_counts))
         remainder = stack.enter_context(resume(source, index))
         summary = remainder.summary
         writer = ShardWriter(index)
@@ -205,7 +209,8 @@ def _answering(
 
 def _write_answer(row: Row, outcome: Outcome, ledger: Ledger, summary: Summary) -> None:
     failure, completion = (outcome, outcome.completion) if isinstance(outcome, Failure) else (None, outcome)
-    ledger.append(row, {"response": completion and batch_response(completion)}, failure)
+    provenance = completion.pop("provenance") if completion else None
+    ledger.append(row, {"response": completion and batch_response(completion)}, failure, provenance)
     count_answer(summary, completion, failure)
     if is_cut_short(completion):
         summary.cut_short += 1
@@ -230,6 +235,10 @@ def _write_shards(pool: WorkerPool, writer: ShardWriter, index: Ledger, summary:
 def _stamp(kind: str, preparer: Preparer, engine_options: Mapping[str, Any]) -> Stamp:
     model = model_digest(preparer.processor.checkpoint)
     return Stamp(kind, model, option_digest(preparer.options, engine_options))
+
+
+def _provenance(preparer: Preparer, page_counts: PageCounts) -> Provenance:
+    return Provenance(model_files(preparer.processor.checkpoint), preparer.media_policy, page_counts)
 
 
 def _output_path(output: Location) -> Path:

@@ -46,7 +46,7 @@ Description = dict[str, Any]
 """Part of a row's JSON."""
 
 
-def encode(rows: Sequence[Prepared]) -> bytes:
+def encode(rows: Sequence[Prepared], with_provenance: bool = False) -> bytes:
     """A safetensors file that holds the rows, and each distinct image or video once."""
     tensors: dict[str, NDArray[Any]] = {}
     version = "1"
@@ -59,6 +59,8 @@ def encode(rows: Sequence[Prepared]) -> bytes:
         description = _describe_row(inputs, row.config)
         if row.as_function_call:
             description["as_function_call"] = True
+        if with_provenance:  # in a folder of shards, the index has it
+            description["provenance"] = row.provenance
         if isinstance(inputs, DelegatedInputs):
             tensors |= {f"arrays/{number}/{name}": each.copy("C") for name, each in inputs.arrays.items()}
             description |= {"arrays": list(inputs.arrays), "lists": inputs.lists}
@@ -73,12 +75,14 @@ def encode(rows: Sequence[Prepared]) -> bytes:
 def dumps(row: Prepared) -> bytes:
     """One row, on its way between Ray's stages: a shard of its own, unless it is packed."""
     if row.packed is None:
-        return encode([row])
+        return encode([row], with_provenance=True)
     description = {
         "num_tokens": row.num_tokens,
         "config": row.config.to_dict(diff=True),
         "changes": row.changes,
         "as_function_call": row.as_function_call,
+        "provenance": row.provenance,
+        "noticeable_tokens": row.packed.noticeable_tokens,
     }
     parts = {"packed": row.packed.data, "row": json.dumps(description).encode()}
     tensors = {name: np.frombuffer(data, np.uint8) for name, data in parts.items()}
@@ -91,9 +95,18 @@ def loads(data: bytes) -> Prepared:
     if "packed" not in tensors:
         return decode(tensors.__getitem__, 0)
     description = json.loads(tensors["row"].tobytes())
-    packed = Packed(tensors["packed"].tobytes(), tuple(description["changes"]))
+    packed = Packed(
+        tensors["packed"].tobytes(), tuple(description["changes"]), description["noticeable_tokens"]
+    )
     config = GenerationConfig.from_dict(description["config"])
-    return Prepared(description["num_tokens"], config, None, packed, description["as_function_call"])
+    return Prepared(
+        description["num_tokens"],
+        config,
+        None,
+        packed,
+        description["as_function_call"],
+        description["provenance"],
+    )
 
 
 def check_version(metadata: dict[str, str] | None) -> None:
@@ -126,7 +139,11 @@ def decode(tensor: Callable[[str], NDArray[Any]], number: int) -> Prepared:
         arrays = {name: tensor(f"arrays/{number}/{name}") for name in description["arrays"]}
         inputs = DelegatedInputs(**vars(inputs), arrays=arrays, lists=tuple(description["lists"]))
     config = GenerationConfig.from_dict(description["config"])
-    return Prepared(len(inputs), config, inputs, as_function_call=description.get("as_function_call", False))
+    as_function_call, provenance = (
+        description.get("as_function_call", False),
+        description.get("provenance", {}),
+    )
+    return Prepared(len(inputs), config, inputs, None, as_function_call, provenance)
 
 
 def _describe_row(inputs: ModelInputs, config: GenerationConfig) -> Description:

@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
+import codecs
 import csv
+import fcntl
 import os
 import re
+import stat
 from collections.abc import Callable
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from mmproc import checks
 from mmproc.batch.cells import import_arrow
 from mmproc.batch.output.column_types import as_text
-from mmproc.batch.output.records import encode_line
+from mmproc.batch.output.records import encode_line, is_from_a_job
 from mmproc.batch.output.results import Results
 from mmproc.batch.output.writing import writing
 from mmproc.errors import OptionError
 
 _FORMULA = re.compile(r"\s*[=+@-]|[\t\r]")
 _NUMBER = re.compile(r"-\d+(\.\d+)?", re.ASCII)
+_LONGEST_LINE = 16 * 2**20  # of a longer one, the start has to tell
 
 
 def check_export(table: Any, output: Path, is_input: Callable[[Path], bool]) -> Path:
@@ -27,15 +32,38 @@ def check_export(table: Any, output: Path, is_input: Callable[[Path], bool]) -> 
     if not isinstance(table, str | os.PathLike) or Path(table).suffix.lower() not in _WRITERS:
         raise checks.refusal("export", f"the path of a file that ends in one of {', '.join(_WRITERS)}", table)
     path = Path(table).expanduser()
-    if not path.parent.is_dir() or path.is_dir():
-        raise OptionError(f"cannot export to {table}: it must be a file in a local folder that exists")
-    if path.resolve() == output.resolve():
-        raise OptionError(f"cannot export to {table}: that is the job's output")
-    if is_input(path):
-        raise OptionError(f"cannot export to {table}: the job would read that file as input")
+    with writing(path):
+        folder = path.resolve().parent
+        if not folder.is_dir() or (path.exists() and not path.is_file()):
+            raise OptionError(f"cannot export to {table}: it must be a file in a local folder that exists")
+        if not os.access(folder, os.W_OK):
+            raise OptionError(f"cannot export to {table}: its folder cannot be written to")
+        if path.resolve() == output.resolve():
+            raise OptionError(f"cannot export to {table}: that is the job's output")
+        if is_input(path) or _is_standard_input(path):
+            raise OptionError(f"cannot export to {table}: the job would read that file as input")
+        _refuse_an_output(path)
     if path.suffix.lower() == ".parquet":
         import_arrow()
     return path
+
+
+def _is_standard_input(path: Path) -> bool:
+    with suppress(OSError):
+        return os.path.samestat(os.fstat(0), path.stat())
+    return False
+
+
+def _refuse_an_output(path: Path) -> None:
+    """An output or a shard index is its job's only state. One that is still empty is known by its lock."""
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise OptionError(f"cannot export to {path}: a job is writing its output there") from None
+        lines = iter(lambda: file.readline(_LONGEST_LINE).removeprefix(codecs.BOM_UTF8), b"")
+        if is_from_a_job(next(filter(bytes.strip, lines), b"")):
+            raise OptionError(f"cannot export to {path}: that is a job's output; choose another name")
 
 
 def export_results(output: Path, table: Path) -> None:
@@ -45,29 +73,43 @@ def export_results(output: Path, table: Path) -> None:
     draft = real.with_name(f".{real.name}.mmproc-draft")
     with writing(table):
         try:
-            write(Results(output), draft)
+            draft.unlink(missing_ok=True)
+            with draft.open("xb") as file:
+                _take_access_of(real, file)
+                write(Results(output), file)
+                file.flush()
+                os.fsync(file.fileno())
+            _refuse_an_output(real)  # another job may have started on it while this one ran
             draft.replace(real)
         finally:
             draft.unlink(missing_ok=True)
 
 
-def _write_parquet(results: Results, path: Path) -> None:
+def _take_access_of(old: Path, draft: BinaryIO) -> None:
+    """Before a row is written, so that a private table is never open to others."""
+    with suppress(FileNotFoundError):
+        status = old.stat()
+        for owner in (-1, status.st_uid):  # any member may give a file to a group, and only root to a user
+            with suppress(OSError):
+                os.fchown(draft.fileno(), owner, status.st_gid)
+        os.fchmod(draft.fileno(), stat.S_IMODE(status.st_mode))
+
+
+def _write_parquet(results: Results, file: BinaryIO) -> None:
     schema = results.schema()
-    with import_module("pyarrow.parquet").ParquetWriter(path, schema) as writer:
+    with import_module("pyarrow.parquet").ParquetWriter(file, schema) as writer:
         for batch in results.batches(schema):
             writer.write_batch(batch)
 
 
-def _write_json_lines(results: Results, path: Path) -> None:
-    with path.open("wb") as file:
-        file.writelines(map(encode_line, results.rows()))
+def _write_json_lines(results: Results, file: BinaryIO) -> None:
+    file.writelines(map(encode_line, results.rows()))
 
 
-def _write_csv(results: Results, path: Path) -> None:
-    with path.open("w", encoding="utf-8-sig", newline="") as file:  # without a BOM, Excel garbles accents
-        writer = csv.writer(file)
-        writer.writerow(map(_csv_cell, results.names))
-        writer.writerows(map(_csv_cell, row.values()) for row in results.rows())
+def _write_csv(results: Results, file: BinaryIO) -> None:
+    writer = csv.writer(codecs.getwriter("utf-8-sig")(file))  # without a BOM, Excel garbles accents
+    writer.writerow(map(_csv_cell, results.names))
+    writer.writerows(map(_csv_cell, row.values()) for row in results.rows())
 
 
 def _csv_cell(value: Any) -> str:

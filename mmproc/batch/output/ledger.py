@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, NoReturn, Self
 from mmproc.batch.disk_dict import DiskDict
 from mmproc.batch.failures import Failure
 from mmproc.batch.output.order import Placer, place_of
+from mmproc.batch.output.provenance import Provenance
 from mmproc.batch.output.records import (
     Record,
     Stamp,
@@ -24,9 +25,11 @@ from mmproc.batch.output.records import (
     format_line,
     is_cut_short,
     parse_line,
+    read_records,
 )
 from mmproc.batch.output.writing import writing
 from mmproc.batch.rows.digest import digest_of
+from mmproc.batch.rows.ids import is_retired
 from mmproc.batch.rows.row import Place, Row
 from mmproc.errors import BatchError
 
@@ -48,8 +51,16 @@ class Ledger:
     `begin`, which must come before `append`.
     """
 
-    def __init__(self, path: Path, stamp: Stamp, retry_failed: bool, retry_truncated: bool = False) -> None:
+    def __init__(
+        self,
+        path: Path,
+        stamp: Stamp,
+        retry_failed: bool,
+        retry_truncated: bool = False,
+        provenance: Provenance | None = None,
+    ) -> None:
         self.path = path
+        self._provenance = provenance
         self._stamp = stamp
         self._retry_failed = retry_failed
         self._retry_truncated = retry_truncated
@@ -60,6 +71,7 @@ class Ledger:
         self.cut_short = 0
         """How many of those have an answer that ended for want of tokens."""
         self.placer = Placer()
+        self._weights: Mapping[str, Any] | None = None
         self._has_rows_to_retry = False
         self._whole_lines_end = 0
         self._last_sync = time.monotonic()
@@ -96,8 +108,12 @@ class Ledger:
             else:
                 yield row._replace(place=self.placer.place(row), released=None)
         if not all(seen):
-            missing = next(name for name, finished in self.finished.items() if not seen[finished.number])
-            self._refuse_change(f"the input has changed: it no longer has row {missing!r}")
+            self._check_missing(seen)
+
+    def read_weights(self) -> None:
+        """Take the weights' digest for the new lines. Call it before the model loads."""
+        if self._provenance:
+            self._weights = self._provenance.weights()
 
     def begin(self) -> None:
         """Repair a torn last line, and take out the rows that are to run again."""
@@ -118,14 +134,22 @@ class Ledger:
                 places.add(found[0], place_of(row))
         with writing(self.path):
             self._replace(
-                encode_line({**record.fields, "place": places.get(record.row.id)})
+                encode_line({**record.fields, "place": places.get(record.row.id) or place_of(record.row)})
                 for _, record in self.records()
             )
         self.finished, self.placer, self.errors, self.cut_short = DiskDict(), Placer(), Counter(), 0
         self._scan()
 
-    def append(self, row: Row, fields: Mapping[str, Any], failure: Failure | None = None) -> None:
-        """Add a row's line, whole or not at all."""
+    def append(
+        self,
+        row: Row,
+        fields: Mapping[str, Any],
+        failure: Failure | None = None,
+        provenance: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Add a row's line, whole or not at all. The weights are added to its `provenance`, if it has one."""
+        if provenance is not None:
+            fields = {**fields, "provenance": {**provenance, "weights": self._weights}}
         data = format_line(self._stamp, row, fields, failure)
         with writing(self.path):
             end = os.lseek(self._fd, 0, os.SEEK_END)
@@ -176,27 +200,31 @@ class Ledger:
                 os.close(fd)
 
     def _scan(self) -> None:
-        """Fill `finished` and `errors` from the file, and refuse it if another model or options wrote it."""
-        option_digests = set()
+        """Fill `finished` and `errors` from the file, and refuse it if it came from anything else."""
+        option_digests, weights_digests = set(), set()
         for _, record in self.records():
             if record.stamp.model_digest != self._stamp.model_digest:
-                raise BatchError(
-                    f"{self.path} was written with another model, or another revision of it; "
-                    f"resume with that model, or {_ELSEWHERE}"
-                )
+                self._refuse_model()
             option_digests.add(record.stamp.option_digest)
+            if weights := record.provenance.get("weights"):
+                weights_digests.add(weights["digest"])
+            if self._provenance:
+                self._provenance.recall(record)
             if self._runs_again(record):
                 self._has_rows_to_retry = True
                 continue
+            self._check_files(record)
             row = record.row
             if not self.finished.add(row.id, _Finished(len(self.finished), row.digest, place_of(row))):
                 raise BatchError(f"{self.path} has row {row.id!r} twice; delete one to resume")
             self.placer.note_stored(place_of(row))
             if record.failure:
                 self.errors[record.failure.code] += 1
-            elif is_cut_short(record.completion):
+            if is_cut_short(record.completion):
                 self.cut_short += 1
 
+        if self._provenance and any(each != self._provenance.weights()["digest"] for each in weights_digests):
+            self._refuse_model()
         options_changed = bool(option_digests) and self._stamp.option_digest not in option_digests
         if options_changed and not (self._retry_failed or self._retry_truncated):
             raise BatchError(
@@ -205,25 +233,46 @@ class Ledger:
             )
 
     def _runs_again(self, record: Record) -> bool:
-        if record.failure:
-            return self._retry_failed
+        if record.failure and self._retry_failed:
+            return True
         return self._retry_truncated and is_cut_short(record.completion)
+
+    def _check_files(self, record: Record) -> None:
+        if self._provenance and (path := next(self._provenance.changed_files(record), None)):
+            raise BatchError(
+                f"{path} is not the file that row {record.row.id!r} of {self.path} was made from; "
+                f"restore it, delete that row's line to run it again, or {_ELSEWHERE}"
+            )
+
+    def _check_missing(self, seen: bytearray) -> None:
+        """Refuse for a finished row that the input lacks, unless its file was deleted from the input folder.
+
+        A folder that has none of the finished files is taken for another job's.
+        """
+        provenance = self._provenance if any(seen) else None
+        for _, record in read_records(self.path, self._stamp.kind):
+            row_id, finished = record.row.id, self.finished.get(record.row.id)
+            if finished is None or seen[finished.number] or is_retired(row_id):
+                continue
+            if not (provenance and provenance.is_of_a_deleted_file(record)):
+                self._refuse_change(f"the input has changed: it no longer has row {row_id!r}")
 
     def _find(self, row: Row) -> tuple[str, _Finished] | None:
         """The id under which a row was finished, and what is known of it. Refuses if it has changed."""
-        row_id, finished = row.id, self.finished.get(row.id)
-        if finished is None and row.released:
-            row_id, finished = row.released.id, self.finished.get(row.released.id)
-        if finished is None:
-            return None
-        is_same = finished.digest == row.digest
-        if not is_same and row.released:
-            is_same = finished.digest == digest_of(row.released.value())
-        if not is_same:
+        readings, released = [], row.released
+        while released:
+            readings.append(released)
+            released = released.older
+        for row_id in dict.fromkeys([row.id, *(reading.id for reading in readings)]):
+            if (finished := self.finished.get(row_id)) is None:
+                continue
+            earlier_digests = (digest_of(reading.value()) for reading in readings)
+            if finished.digest == row.digest or finished.digest in earlier_digests:
+                return row_id, finished
             self._refuse_change(
                 f"row {row.id!r} (line {row.line}) has changed, or the options that make it have,"
             )
-        return row_id, finished
+        return None
 
     def _replace(self, lines: Iterable[bytes]) -> None:
         """Replace the file, in one step."""
@@ -245,6 +294,12 @@ class Ledger:
     def _refuse_change(self, what: str) -> NoReturn:
         hint = "; if you mended a failed row, add --retry-failed" if self.errors else ""
         raise BatchError(f"{what} since {self.path} was written; restore it, or {_ELSEWHERE}{hint}")
+
+    def _refuse_model(self) -> NoReturn:
+        raise BatchError(
+            f"{self.path} was written with another model, or another revision of it; "
+            f"resume with that model, or {_ELSEWHERE}"
+        )
 
     def _refuse_foreign(self) -> NoReturn:
         raise BatchError(

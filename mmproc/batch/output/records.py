@@ -3,6 +3,7 @@
 A line's `id` is `<kind>_v1_<model>_<options>_<row>_<line>`: digests of what the result came from, and the
 row's line in the input. So the file can be moved or copied alone, and no second file can fall out of step.
 Where that line does not give the row's order, there is also a `place`, which `order.py` explains.
+`provenance.py` explains its `provenance`.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from mmproc.batch.cells import unrounded
 from mmproc.batch.failures import Failure
 from mmproc.batch.rows.row import Row
 from mmproc.errors import BatchError
@@ -51,6 +53,11 @@ class Record:
         response = self.fields.get("response")
         return response.get("body") if isinstance(response, dict) else None
 
+    @property
+    def provenance(self) -> Mapping[str, Any]:
+        """Empty for a row that failed before it was read, and on the lines of earlier releases."""
+        return self.fields.get("provenance") or {}
+
 
 def is_cut_short(completion: ChatCompletion | None) -> bool:
     """Whether one of the answers ended for want of tokens."""
@@ -70,7 +77,13 @@ def format_line(stamp: Stamp, row: Row, fields: Mapping[str, Any], failure: Fail
     if failure:
         error = {"code": failure.code, "message": f"line {row.line}: {failure.message}", "line": row.line}
     line_id = f"{stamp.kind}_v1_{stamp.model_digest}_{stamp.option_digest}_{row.digest}_{row.line}"
-    line = {"id": line_id, "custom_id": row.id, **fields, "error": error, **(row.carried or {})}
+    line = {
+        "id": line_id,
+        "custom_id": row.id,
+        **fields,
+        "error": error,
+        **unrounded(dict(row.carried or {})),
+    }
     if row.place not in ((), (row.line,)):
         line["place"] = row.place
     return encode_line(line)
@@ -119,6 +132,14 @@ def read_records(path: Path, kind: str) -> Iterator[tuple[int, Record]]:
                 offset += len(line)
     except OSError as error:
         raise BatchError(f"cannot read {path}: {error.strerror}") from None
+
+
+def is_from_a_job(line: bytes) -> bool:
+    """Whether a line, which may be torn or of another version, is one of an output or of an index."""
+    return any(
+        line.startswith(f'{{"id": "{kind}_v'.encode()) or parse_line(line, kind)
+        for kind in (ANSWER_KIND, SHARD_KIND)
+    )
 
 
 def could_start_a_line(data: bytes, kind: str) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple
 
 from mmproc.batch.cells import import_arrow
 from mmproc.batch.disk_dict import DiskDict
-from mmproc.batch.output.column_types import Cell, ColumnType, to_array
+from mmproc.batch.output.column_types import Cell, ColumnType, as_text, to_array
 from mmproc.batch.output.order import sort_key
 from mmproc.batch.output.records import ANSWER_KIND, Record, parse_line, read_records
 from mmproc.errors import BatchError
@@ -28,6 +27,7 @@ _STANDARD, _KEPT, _OCCASIONAL, _PARSED = range(4)  # the groups of columns, from
 _PREFIXES = {_KEPT: "input_", _OCCASIONAL: "row_", _PARSED: "parsed_"}  # for a name that is taken
 _MOST_PARSED_COLUMNS = 256
 _BATCH_ROWS = 4096
+_BATCH_BYTES = 32 * 2**20  # kept cells may be pictures, and an Arrow array of bytes ends at 2 GiB
 _EMPTY = Cell(None)
 
 
@@ -70,16 +70,18 @@ class Results:
 
     def rows(self) -> Iterator[dict[str, Any]]:
         """Each row's values by column, in JSON's types."""
-        for cells in self._rows_of_cells():
+        for _, cells in self._rows_of_cells():
             yield {name: cell.value for name, cell in cells.items()}
 
     def schema(self) -> Any:
         """The Arrow schema that holds every row."""
         types = {name: ColumnType() for name in self._columns if name not in _STANDARD_TYPES}
-        if types:
+        unsettled = types
+        while unsettled:
             for rows in self._batched():
-                for name, column_type in types.items():
+                for name, column_type in unsettled.items():
                     column_type.widen([cells[name] for cells in rows])
+            unsettled = {name: each for name, each in unsettled.items() if not each.end_pass()}
         others = [(name, column_type.arrow_type) for name, column_type in types.items()]
         return import_arrow().schema([*_STANDARD_TYPES.items(), *others])
 
@@ -90,11 +92,19 @@ class Results:
             yield import_arrow().record_batch(arrays, schema=schema)
 
     def _batched(self) -> Iterator[list[dict[str, Cell]]]:
-        rows = self._rows_of_cells()
-        while batch := list(itertools.islice(rows, _BATCH_ROWS)):
+        batch: list[dict[str, Cell]] = []
+        nbytes = 0
+        for size, cells in self._rows_of_cells():
+            if len(batch) == _BATCH_ROWS or nbytes > _BATCH_BYTES:
+                yield batch
+                batch, nbytes = [], 0
+            batch.append(cells)
+            nbytes += size
+        if batch:
             yield batch
 
-    def _rows_of_cells(self) -> Iterator[dict[str, Cell]]:
+    def _rows_of_cells(self) -> Iterator[tuple[int, dict[str, Cell]]]:
+        """Each with the length of its line."""
         with self._path.open("rb") as file:
             for _, offset in self._offsets.items():
                 file.seek(offset)
@@ -102,7 +112,8 @@ class Results:
                 if record is None:
                     raise BatchError(f"{self._path} changed while it was being read")
                 cells = self._cells(record)
-                yield {name: cells.get(column, _EMPTY) for name, column in self._columns.items()}
+                row = {name: cells.get(column, _EMPTY) for name, column in self._columns.items()}
+                yield file.tell() - offset, row
 
     def _cells(self, record: Record) -> dict[_Column, Cell]:
         cells = {_Column(_STANDARD, name): Cell(value) for name, value in _standard_values(record).items()}
@@ -160,7 +171,7 @@ def _count_parsed(columns: Iterable[_Column]) -> int:
 def _name_columns(columns: Iterable[_Column]) -> dict[str, _Column]:
     named: dict[str, _Column] = {}
     for column in sorted(columns, key=lambda column: column.group):
-        name = column.name
+        name = as_text(column.name)
         while name in named:
             name = _PREFIXES[column.group] + name
         named[name] = column

@@ -42,6 +42,8 @@ def resume(source: RowSource, ledger: Ledger) -> Iterator[Remainder]:
         else:
             ledger.placer.has_moved = finished > 0  # nothing can tell beforehand
             rows = _unless_empty(ledger.pending(source))
+        if rows is not None:
+            ledger.read_weights()
         yield Remainder(rows, total, summary)
     source.check_unchanged()  # it may have been rewritten after its last row was read
     summary.without_media = source.without_media

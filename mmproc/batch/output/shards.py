@@ -91,7 +91,8 @@ class ShardWriter:
         with writing(path):
             _write_durably(path, codec.encode([prepared for _, prepared in rows]))
         for place, (row, prepared) in enumerate(rows):
-            self._index.append(row, {"shard": number, "row": place, "prompt_tokens": prepared.num_tokens})
+            fields = {"shard": number, "row": place, "prompt_tokens": prepared.num_tokens}
+            self._index.append(row, fields, provenance=prepared.provenance)
 
 
 def _write_durably(path: Path, data: bytes) -> None:

@@ -135,10 +135,12 @@ class Generate:
 def _answer_columns(outcomes: Sequence[Outcome]) -> dict[str, pa.Array]:
     texts, responses = [], []
     for outcome in outcomes:
-        if isinstance(outcome, Failure):
+        completion = outcome.completion if isinstance(outcome, Failure) else outcome
+        if completion is None:
             text, response = None, None
         else:
-            text, response = outcome["choices"][0]["message"]["content"], json.dumps(batch_response(outcome))
+            text = completion["choices"][0]["message"]["content"]
+            response = json.dumps(batch_response(completion))
         texts.append(text)
         responses.append(response)
     return {"text": pa.array(texts, pa.string()), "response": pa.array(responses, pa.string())}

@@ -67,11 +67,15 @@ def _outcomes(
             continue
         has_arrived[record["number"]] = True
         row = pickle.loads(record["without_payload"])
-        if record["error_code"]:
-            yield row, Failure(record["error_code"], record["error"])
-        else:
-            completion = json.loads(record["response"])["body"]
-            yield row, {**completion, "model": model}  # an actor knows a folder by its absolute path
+        completion: Any = None
+        if record["response"]:  # an actor knows a folder by its absolute path
+            completion = {**json.loads(record["response"])["body"], "model": model}
+        yield (
+            row,
+            Failure(record["error_code"], record["error"], completion)
+            if record["error_code"]
+            else completion,
+        )
     if missing := has_arrived.count(False):
         raise BatchError(f"Ray returned nothing for {missing:,} rows; run again to resume")
 

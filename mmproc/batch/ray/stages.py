@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +15,13 @@ from ray.data import ActorPoolStrategy, Dataset
 from mmproc import checks
 from mmproc.batch.job_options import JobOptions
 from mmproc.batch.ray.actors import Generate, Preprocess
+from mmproc.batch.rows.tables.records import row_of_record
 from mmproc.batch.workers.answering import BackendSpec
 from mmproc.batch.workers.backends import backend_spec
 from mmproc.checkpoint.files import FINE_TUNE_OPTIONS
 from mmproc.errors import OptionError
 from mmproc.generation.config.generation_config import GenerationConfig
+from mmproc.processing.examples import without_empty_media
 
 BATCH_ROWS = 8
 _BATCHES_IN_ENGINE = 32
@@ -34,12 +36,13 @@ def preprocess_stage(
     to_row: Callable[[dict[str, Any]], Any] | None = None,
     drop: Sequence[str] = (),
     backend: str | BackendSpec | None = None,
+    allow_text_only: bool = False,
     **options: Any,
 ) -> Dataset:
     """Prepare each record on CPU actors. Adds `inputs` (safetensors bytes), `error_code` and `error`.
 
-    `to_row` makes a batch row of a record; by default that is its `body`, `messages`, `prompt`, `system`,
-    `image(s)` and `video(s)` columns. `drop` names columns to leave behind. `options` are `run_batch`'s.
+    `to_row` makes a batch row of a record; by default that is its standard columns, as in docs/records.md.
+    `drop` names columns to leave behind. `allow_text_only` and `options` are `run_batch`'s.
     `backend` is that of the `generate_stage` that follows.
     """
     spec = backend if isinstance(backend, BackendSpec) else backend_spec(backend, {})
@@ -48,9 +51,12 @@ def preprocess_stage(
     cpus = _in_cluster("CPU")
     options = _with_portable_names(options)
     job_options = JobOptions.from_keywords({"num_threads": 1} | options, default_workers=cpus * 3 // 4)
+    make_row = partial(
+        _row_of, to_row=to_row, allow_text_only=checks.flag("allow_text_only", allow_text_only)
+    )
     return dataset.map_batches(
         Preprocess,
-        fn_constructor_args=(_portable(model), job_options, Path.cwd(), to_row or _default_row, drop, spec),
+        fn_constructor_args=(_portable(model), job_options, Path.cwd(), make_row, drop, spec),
         batch_format="pyarrow",
         batch_size=BATCH_ROWS,
         compute=ActorPoolStrategy(size=job_options.workers),
@@ -124,21 +130,11 @@ def _place_actors(device: str | None, engines: int, gpus_each: int) -> tuple[str
     return "cuda", engines
 
 
-def _default_row(record: dict[str, Any]) -> Any:
-    """The record's columns that are a row's fields. `body` and `messages` may be JSON text."""
-    names = ["body", "messages", "prompt", "system", "image", "images", "video", "videos"]
-    row = {name: _without_nulls(record.get(name)) for name in names}
-    for name in ("body", "messages"):
-        if isinstance(row[name], str):
-            row[name] = json.loads(row[name])
-    return row
-
-
-def _without_nulls(value: Any) -> Any:
-    """Arrow gives every struct in a column the fields of all the others."""
-    if isinstance(value, dict):
-        return {name: _without_nulls(item) for name, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+def _row_of(record: dict[str, Any], to_row: Callable[[Any], Any] | None, allow_text_only: bool) -> Any:
+    if to_row is None:
+        return row_of_record(record, allow_text_only)
+    row = to_row(record)
+    return without_empty_media(row) if allow_text_only and isinstance(row, Mapping) else row
 
 
 def _in_cluster(resource: str) -> int:

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from mmproc.batch.job_options import JobOptions
-from mmproc.batch.rows.requests import parse_row
+from mmproc.batch.output.provenance import PAGE_ID, describe_document, describe_files
+from mmproc.batch.rows.requests import RowRequest, parse_row
 from mmproc.batch.workers.fetching import FetchedRow
 from mmproc.cache import MemoryCache
 from mmproc.cores import available_cores
@@ -19,6 +20,7 @@ from mmproc.generation.config.room import context_limit, prompt_limit
 from mmproc.generation.decoding.grammar import check_response_format
 from mmproc.inputs import ModelInputs
 from mmproc.media import Source, is_remote, open_source
+from mmproc.processing.examples import with_unlearnt_turns
 from mmproc.processing.messages import has_answer
 from mmproc.processing.processor import MultiModalProcessor
 from mmproc.protocols.openai.requests import ChatRequest
@@ -35,6 +37,8 @@ class Packed(NamedTuple):
     data: bytes
     changes: tuple[str, ...]
     """As in `ModelInputs`."""
+    noticeable_tokens: int | None = None
+    """A server that counts this many fewer prompt tokens has lost a picture or frames."""
 
 
 class Prepared(NamedTuple):
@@ -100,10 +104,21 @@ class Preparer:
     def __call__(self, row: Any) -> Prepared:
         if isinstance(row, FetchedRow):
             row = row.value()
-        request = parse_row(self._with_document_downloaded(row))
-        return self._prepare(request)._replace(as_function_call=request.as_function_call)
+        row = self._with_document_downloaded(row)
+        request = parse_row(row, with_completion=self._purpose == "preprocess")
+        if self._purpose == "count":
+            return self._prepare(request)
+        provenance: dict[str, Any] = {}
+        # Before they are decoded, so that a change in between shows when the job resumes.
+        if files := describe_files(request.messages, self.media_policy, self.options.limits):
+            provenance["files"] = files
+        prepared = self._prepare(request)
+        document = row.get("document")
+        if isinstance(document, str | os.PathLike | Source) and PAGE_ID.fullmatch(str(row.get("custom_id"))):
+            provenance["document"] = describe_document(document, self.media_policy, self.options.limits)
+        return prepared._replace(as_function_call=request.as_function_call, provenance=provenance)
 
-    def _prepare(self, request: ChatRequest) -> Prepared:
+    def _prepare(self, request: RowRequest) -> Prepared:
         config = request.config.with_defaults(self.options.config)
         call_options = self._call_options(request, config)
         if self._purpose != "preprocess":
@@ -113,7 +128,7 @@ class Preparer:
         if self._purpose == "count":
             return Prepared(self.processor.count_tokens(request.messages, **call_options), config)
         if self._purpose == "preprocess" and self.processor.is_native and has_answer(request.messages):
-            inputs = self._with_turns(request.messages, call_options)
+            inputs = with_unlearnt_turns(self._with_turns(request.messages, call_options), request.unlearnt)
         else:
             inputs = self.processor(request.messages, **call_options)
         return Prepared(len(inputs), config, inputs)
