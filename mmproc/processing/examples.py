@@ -67,6 +67,9 @@ _SOURCE_FIELDS = (*_KINDS_BY_TYPE, "url", "path", "base64", "bytes", "uuid")
 _SPEAKERS = {"human": "user", "gpt": "assistant", "observation": "tool"}
 _ANSWERING_ROLES = ("assistant", "bot")
 _STARTS_AS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*(["'])(role|content|from)\1\s*:""")
+_LIST_ITEM = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|None|null"""
+# NumPy writes no commas, so Python would read its list as one joined string.
+_LIST_AS_TEXT = re.compile(rf"\s*+[\[(](?:\s*+(?:{_LIST_ITEM})\s*+,?)*+\s*[\])]\s*")
 _CLOCK_TIME = re.compile(r"(?:(?:(\d+):)?(\d+):)?(\d+\.?\d*|\.\d+)")
 
 
@@ -121,7 +124,8 @@ def with_unlearnt_turns(inputs: ModelInputs, unlearnt: Collection[int]) -> Model
 
 
 def without_empty_media(record: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in record.items() if not (name in MEDIA_FIELDS and is_empty(value))}
+    empty = [name for name in MEDIA_FIELDS if is_empty(listed_sources(record.get(name)))]
+    return {name: value for name, value in record.items() if name not in empty}
 
 
 def has_system_message(record: Mapping[str, Any]) -> bool:
@@ -165,6 +169,15 @@ def spells_messages(cell: Any) -> bool:
 def text_or_messages(name: str, cell: Any) -> Any:
     """A `prompt` or `completion`. Its text stays text, unless it spells a list of messages."""
     return decoded(name, cell) if spells_messages(cell) else cell
+
+
+def listed_sources(cell: Any) -> Any:
+    """The list in a cell, if it is an array of objects, or text as JSON, pandas or NumPy writes a list."""
+    if not isinstance(cell, str):
+        return list(cell) if holds_objects(cell) else cell
+    if not _LIST_AS_TEXT.fullmatch(cell):
+        return cell
+    return [decoded("a media cell", item) for item in re.findall(_LIST_ITEM, cell)]
 
 
 def seconds(name: str, cell: Any) -> Any:
@@ -316,12 +329,13 @@ def _is_llava(record: Mapping[str, Any], placeholder: str) -> bool:
 
 
 def _sources(record: Mapping[str, Any], kind: MediaKind) -> list[Any]:
-    filled = [name for name in kind.fields if not is_empty(record.get(name))]
+    cells = {name: listed_sources(record.get(name)) for name in kind.fields}
+    filled = [name for name, cell in cells.items() if not is_empty(cell)]
     if len(filled) > 1 and not isinstance(record.get("prompt"), str):
         raise RequestError(f"beside messages, a record has {filled[1]!r} or {filled[0]!r}, not both")
     sources = []
     for name in filled:
-        value = record[name]
+        value = cells[name]
         is_one = (kind.list_is_one and name == kind.fields[0]) or is_frames_with_metadata(value)
         listed = list(value) if holds_objects(value) and not is_one else [value]
         if gaps := [index for index, source in enumerate(listed) if is_empty(source)]:

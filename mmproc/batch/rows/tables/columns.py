@@ -19,8 +19,8 @@ from mmproc.processing.examples import (
     CALL_FIELDS,
     CONVERSATION_FIELDS,
     MEDIA_FIELDS,
-    decoded,
     is_empty,
+    listed_sources,
     spells_messages,
 )
 from mmproc.processing.spellings import holds_objects
@@ -28,8 +28,6 @@ from mmproc.processing.spellings import holds_objects
 _MEDIA_NAME = re.compile(r"(image|img|photo|picture|video)s?(_?(path|url|uri|file|bytes|data))?(_?\d+)?")
 _VAGUE_MEDIA_NAME = re.compile(r"(file_?)?(path|url|uri)|file(_?name)?|media|scan|document|pdf")
 _URL = re.compile(r"\s*[a-z][a-z0-9+.-]*://\S+\s*", re.IGNORECASE)
-_LIST_ITEM = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|None|null"""
-_LIST_AS_TEXT = re.compile(rf"\s*+[\[(](?:\s*+(?:{_LIST_ITEM})\s*+,?)*+\s*[\])]\s*")  # NumPy has no commas
 _BESIDE_A_QUESTION = ("system", "completion", "add_generation_prompt", *CALL_FIELDS)
 _TIMES = ("start_time", "end_time")
 
@@ -109,15 +107,6 @@ def choose_columns(table: Table, options: RowOptions) -> Columns:
 
 def name_one(names: Sequence[str]) -> str:
     return f"name one of {_listed(names)} with --image-column or --video-column"
-
-
-def listed_sources(cell: Any) -> Any:
-    """The list in a cell, if it is an array of objects, or text as JSON, pandas or NumPy writes a list."""
-    if not isinstance(cell, str):
-        return list(cell) if holds_objects(cell) else cell
-    if not _LIST_AS_TEXT.fullmatch(cell):
-        return cell
-    return [decoded("a media cell", item) for item in re.findall(_LIST_ITEM, cell)]
 
 
 def _request_columns(table: Table, options: RowOptions) -> dict[str, str]:

@@ -17,7 +17,7 @@ from mmproc.batch.rows.kinds import field_for, media_kind
 from mmproc.batch.rows.requests import request_fields
 from mmproc.batch.rows.row import RawRow, ReleasedCells, ReleasedRow
 from mmproc.batch.rows.row_options import QUESTION_FIELDS, TEMPLATE_FIELD, RowOptions
-from mmproc.batch.rows.tables.columns import choose_columns, listed_sources, name_one, plain_name
+from mmproc.batch.rows.tables.columns import choose_columns, name_one, plain_name
 from mmproc.batch.rows.tables.table import Table, TableRow
 from mmproc.errors import MMProcError, RequestError, SourceError, located
 from mmproc.processing.examples import (
@@ -26,6 +26,7 @@ from mmproc.processing.examples import (
     OPTION_FIELDS,
     decoded,
     is_empty,
+    listed_sources,
     read_example,
     seconds,
     spells_messages,
@@ -99,9 +100,7 @@ class TableRows:
         if not request:
             return {}
         question = next(iter(request.values()))
-        if is_empty(cells.get(question)):
-            if self._options.prompt is not None or self._holds_requests:
-                return {}
+        if is_empty(cells.get(question)) and self._options.prompt is None and not self._holds_requests:
             raise RequestError(f"the cell in the column {question!r} is empty")
         return {
             field: _request_cell(field, cells[column])
