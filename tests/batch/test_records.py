@@ -161,7 +161,12 @@ def test_a_table_whose_pictures_are_not_found_is_refused():
         ]
     with pytest.raises(RequestError, match="'thumbnail' may hold the media"):
         row_of_record(cells | {"prompt": "Mug"})
-    assert asked(pa.table({"id": ["a"], "prompt": ["Hi"]})) == [["user: Hi"]]
+    assert asked(pa.table({"id": ["a"], "prompt": ["Hi"], "n": [2], "shop": ["x"]}), keep="shop") == [
+        ["user: Hi"]
+    ]
+    for cell in ("IMG_0001", {"src": "a.png"}):
+        with pytest.raises(OptionError, match="'shot'"):
+            read(pa.table({"prompt": ["Hi"], "shot": [cell]}))
 
 
 def test_another_column_of_pictures_beside_messages_must_be_named_unless_they_have_their_own():

@@ -6,6 +6,8 @@ import re
 import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from datetime import date, time, timedelta
+from numbers import Number
 from typing import Any
 
 from mmproc import checks
@@ -96,8 +98,11 @@ def choose_columns(table: Table, options: RowOptions) -> Columns:
             unread_before += MEDIA_FIELDS
     else:
         media = _obvious_media_columns(table, taken)
-        others = suspect_columns(table, taken) if table.holds_requests else set(filter(None, names)) - taken
-        if not media and (others or question is None) and not options.allow_text_only:
+        if (
+            not media
+            and not options.allow_text_only
+            and not (question and _is_text_alone(table, taken, kept))
+        ):
             raise OptionError(f"no column plainly holds media: {name_one(names)}; {ALLOW_TEXT_ONLY}")
 
     may_have_video = question is not None or table.holds_requests or set(media.values()) - {"image"}
@@ -175,6 +180,24 @@ def suspect_columns(table: Table, taken: set[str | None]) -> list[str]:
     return [
         name for name in dict.fromkeys([*_candidates(table, taken), *of_urls]) if name not in MEDIA_FIELDS
     ]
+
+
+def _is_text_alone(table: Table, taken: set[str | None], kept: Mapping[str, str]) -> bool:
+    """Whether no picture can have been missed: each other column is kept, or holds numbers or times.
+
+    A JSON row needs no media, so there the user's own fields may be text as well.
+    """
+
+    def could_name_media(name: str) -> bool:
+        cells = [row[name] for row in table.sample if name in row]
+        if not cells and table.type_of:  # of the columns that are not sampled, only a nested one could
+            return bool(getattr(table.type_of(name), "num_fields", 0))
+        return not all(isinstance(cell, Number | date | time | timedelta | None) for cell in cells)
+
+    others = [name for name in table.names if name and name not in taken and name not in kept.values()]
+    return not suspect_columns(table, taken) and (
+        table.holds_requests or not any(map(could_name_media, others))
+    )
 
 
 def _candidates(table: Table, taken: set[str | None]) -> list[str]:

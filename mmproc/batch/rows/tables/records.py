@@ -47,7 +47,7 @@ def row_of_record(record: Mapping[str, Any], allow_text_only: bool = False) -> d
         beside = {name: record.get(name) for name in (*CONVERSATION_FIELDS, "system", *MEDIA_FIELDS)}
         return {**without_empty_media(beside), "body": body}
     question = next((name for name in CONVERSATION_FIELDS if record.get(name) is not None), None)
-    unused = {*CONVERSATION_FIELDS, "completion"} - {question}
+    unused = {*CONVERSATION_FIELDS, "completion"} - {question, "completion" if question == "prompt" else None}
     row = {
         name: _without_nulls(record[name]) for name in RECORD_FIELDS if name in record and name not in unused
     }
