@@ -237,7 +237,7 @@ def test_an_input_that_is_rewritten_after_its_last_row_was_read_fails_the_job(mo
 
 def test_piped_progress_names_its_phase_and_repeats_no_line(model, folder, capfd, monkeypatch):
     monkeypatch.setattr("mmproc.batch.progress._LINE_SECONDS", 0.01)
-    summary = dry_run(model, [{"prompt": "Hi", "image": None}], progress=True)
+    summary = dry_run(model, [{"prompt": "Hi", "image": None}], progress=True, allow_text_only=True)
     lines = [line.partition(",")[0] for line in capfd.readouterr().err.splitlines()]
     assert lines == ["reading the input", "checking: 0/1 rows", "checking: 1/1 rows"]
     assert "1 of the rows have no media" in str(summary)
