@@ -133,7 +133,7 @@ def test_token_ids_are_not_cut_where_that_would_resize_an_item(plug_in):
     inputs = processor(messages)
     request = {"prompt_token_ids": inputs.input_ids.tolist(), "messages": messages}
     with pytest.raises(ContextLengthError, match="dropping an item resizes the others"):
-        processor.process_request_dict(request, inputs.items[1].spans[1].offset)
+        processor.process_request_dict(request, inputs.items[1].spans[1].offset, overflow="truncate")
 
 
 def test_dropping_stops_before_a_lone_image_grows_too_large(plug_in):
