@@ -12,6 +12,7 @@ from typing import Any, NoReturn, TextIO
 
 from mmproc.batch.rows.json_text import COMMENT_MARKS, DECODER, PADDING, describe_fault, unless_misencoded
 from mmproc.batch.rows.row import RawRow
+from mmproc.batch.rows.text_files import LONGEST_ROW, TOO_LONG
 from mmproc.errors import BatchError
 
 _CHUNK = 2**16
@@ -64,7 +65,10 @@ class _Window:
 
     def read_more(self) -> bool:
         """At least double what is still to parse, so that a long row takes linear time. False at the end."""
-        more = self._file.read(max(_CHUNK, len(self.text) - self.start))
+        held = len(self.text) - self.start
+        if held > LONGEST_ROW:
+            self.refuse(TOO_LONG)
+        more = self._file.read(max(_CHUNK, min(held, LONGEST_ROW - held)))
         if more:
             self.text = self.text[self.start :] + more
             self.start = 0

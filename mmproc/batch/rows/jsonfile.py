@@ -10,7 +10,7 @@ from mmproc.batch.rows.files import InputFile
 from mmproc.batch.rows.json_array import read_array, starts_like_an_array
 from mmproc.batch.rows.json_text import COMMENT_MARKS, DECODER, PADDING, describe_fault, unless_misencoded
 from mmproc.batch.rows.row import RawRow, Unreadable
-from mmproc.batch.rows.text_files import open_text
+from mmproc.batch.rows.text_files import numbered_lines, open_text
 from mmproc.errors import BatchError
 
 _HEAD_CHARACTERS = 2**16
@@ -28,11 +28,11 @@ def read_json_rows(file: InputFile) -> Iterator[RawRow]:
         if starts_like_an_array(head):
             yield from read_array(text, file.label)
         else:
-            yield from _read_lines(text)
+            yield from _read_lines(text, file.label)
 
 
-def _read_lines(text: TextIO) -> Iterator[RawRow]:
-    for number, line in enumerate(text, 1):
+def _read_lines(text: TextIO, label: str) -> Iterator[RawRow]:
+    for number, line in numbered_lines(text, label):
         source = line.strip(PADDING).strip().removesuffix(",")
         if source and not source.startswith(COMMENT_MARKS):
             yield RawRow(number, str(number), _parse_line(source))

@@ -9,10 +9,12 @@ from typing import Any, BinaryIO
 
 from mmproc.batch.cells import import_arrow
 from mmproc.batch.rows.files import InputFile
+from mmproc.batch.rows.tables.arrow_cells import decoded_row, decoders, nested_types, python_rows, short_floats
 from mmproc.batch.rows.tables.table import SAMPLE_ROWS, Table, TableRow
 
 BATCH_ROWS = 256
 _BATCH_BYTES = 8 * 2**20
+_WORST_BATCH_BYTES = 64 * 2**20  # if every row of a batch were a copy of the largest value
 
 ReadBatches = Callable[[Sequence[str]], Iterable[Any]]
 """Gives record batches with at least these columns."""
@@ -29,7 +31,7 @@ def parquet_table(file: InputFile) -> Table:
             parquet = open_parquet(data)
             for index in range(parquet.num_row_groups):
                 group = parquet.metadata.row_group(index)
-                rows = _rows_in_a_batch(group.num_rows, group.total_byte_size)
+                rows = _rows_in_a_batch(group.num_rows, group.total_byte_size, _shared_bytes(group, columns))
                 yield from parquet.iter_batches(rows, [index], columns, use_threads=False)
 
     with file.open() as data:
@@ -62,24 +64,58 @@ def arrow_file_table(file: InputFile) -> Table:
 def batches_table(
     schema: Any, read_batches: ReadBatches, as_released: Callable[[int], Any] | None = None
 ) -> Table:
+    decode = decoders(schema)
+
     def read(columns: Sequence[str]) -> Iterator[TableRow]:
+        used = {name: decode[name] for name in columns if name in decode}
+        floats = [name for name in columns if schema.field(name).type == import_arrow().float32()]
         rows = (cells for batch in read_batches(columns) for cells in _cells(batch.select(columns)))
-        return itertools.starmap(TableRow, enumerate(rows, 1))
+        for line, cells in enumerate(rows, 1):
+            yield short_floats(decoded_row(TableRow(line, cells), used), floats)
+
+    def type_of(name: str) -> Any:
+        return None if name in decode else schema.field(name).type
 
     unique = [field for field in schema if schema.names.count(field.name) == 1]
     candidates = [field.name for field in unique if _could_hold_media(field.type)]
     sample = [row.cells for row in itertools.islice(read(candidates), SAMPLE_ROWS)]
-    return Table(schema.names, sample, read, lambda name: schema.field(name).type, as_released=as_released)
+    return Table(schema.names, sample, read, type_of, as_released=as_released)
 
 
 def _cells(batch: Any) -> Iterator[dict[str, Any]]:
-    step = _rows_in_a_batch(batch.num_rows, batch.nbytes)
+    shared = sum(column.nbytes for column in batch.columns if any(map(_shares_values, nested_types(column.type))))
+    step = _rows_in_a_batch(batch.num_rows, batch.nbytes, shared)
     for start in range(0, batch.num_rows, step):
-        yield from batch.slice(start, step).to_pylist()
+        yield from python_rows(batch.slice(start, step))
 
 
-def _rows_in_a_batch(rows: int, nbytes: int) -> int:
-    return max(1, min(BATCH_ROWS, _BATCH_BYTES * rows // max(nbytes, 1)))
+def _rows_in_a_batch(rows: int, nbytes: int, shared_bytes: int) -> int:
+    """`shared_bytes` are stored once, but each row may get its own copy of them."""
+    by_average = _BATCH_BYTES * rows // max(nbytes, 1)
+    return max(1, min(BATCH_ROWS, by_average, _WORST_BATCH_BYTES // max(shared_bytes, 1)))
+
+
+def _shares_values(kind: Any) -> bool:
+    types = import_arrow().types
+    checks = (types.is_dictionary, types.is_run_end_encoded, types.is_binary_view, types.is_string_view)
+    return any(check(kind) for check in checks)
+
+
+def _shared_bytes(group: Any, columns: Sequence[str]) -> int:
+    """About the most that one row of a Parquet row group can copy from these columns' dictionaries."""
+    prefixes = tuple(f"{name}." for name in columns)
+    total = 0
+    for chunk in map(group.column, range(group.num_columns)):
+        if chunk.physical_type != "BYTE_ARRAY" or not f"{chunk.path_in_schema}.".startswith(prefixes):
+            continue
+        size = chunk.total_uncompressed_size
+        if chunk.has_dictionary_page:  # it lies before the data pages
+            stored = chunk.data_page_offset - chunk.dictionary_page_offset
+            size = size * stored // max(chunk.total_compressed_size, 1)
+        elif not any("DICTIONARY" in name or name == "DELTA_BYTE_ARRAY" for name in chunk.encodings):
+            continue
+        total += size * chunk.num_values // max(group.num_rows, 1)  # a list has several values to a row
+    return total
 
 
 def _could_hold_media(kind: Any) -> bool:

@@ -5,12 +5,16 @@ from __future__ import annotations
 import itertools
 import sys
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from mmproc.batch.cells import import_arrow
 from mmproc.batch.rows.requests import request_fields
+from mmproc.batch.rows.row import RawRow
 from mmproc.batch.rows.row_options import QUESTION_FIELDS, RowOptions
 from mmproc.batch.rows.tables.arrow import BATCH_ROWS, batches_table
+from mmproc.batch.rows.tables.arrow_cells import decoded_row, decoders
+from mmproc.batch.rows.tables.records import records_table
 from mmproc.batch.rows.tables.table import SAMPLE_ROWS, Table, TableRow
 from mmproc.errors import OptionError
 
@@ -23,6 +27,8 @@ def memory_table(value: Any, options: RowOptions) -> Table | None:
         raise OptionError(f"rows is a DatasetDict; choose one of its splits: {', '.join(map(str, value))}")
     if _is_a(value, "datasets", "Dataset"):
         return _dataset_table(value, options)
+    if _is_a(value, "datasets", "IterableDataset"):
+        return _labelled_table(value) if options.reads_columns else None
     if hasattr(value, "__arrow_c_stream__"):
         table = import_arrow().table(value)
         return batches_table(table.schema, lambda _: table.to_batches())
@@ -38,10 +44,22 @@ def _dataset_table(dataset: Any, options: RowOptions) -> Table | None:
     names = dataset.column_names
     asks = any(name in names for name in QUESTION_FIELDS)
     holds_requests = asks and len(request_fields(dict.fromkeys(names))) == len(names)
-    if dataset.format["type"] == "custom" or (holds_requests and not options.reads_columns):
+    if dataset.format["type"] == "custom":
+        return _labelled_table(dataset) if options.reads_columns else None
+    if holds_requests and not options.reads_columns:
         return None
     stored = dataset.with_format("arrow")
-    return batches_table(dataset.data.schema, lambda _: stored.iter(BATCH_ROWS), dataset.__getitem__)
+    schema = dataset.data.schema.with_metadata(dataset.features.arrow_schema.metadata)
+    return batches_table(schema, lambda _: stored.iter(BATCH_ROWS), dataset.__getitem__)
+
+
+def _labelled_table(dataset: Any) -> Table | None:
+    """A dataset that makes its rows as it goes, with its class labels by name. None if it has none."""
+    decode = decoders(dataset.features.arrow_schema, parse_json=False) if dataset.features else {}
+    if not decode:
+        return None
+    table = records_table(lambda: (RawRow(n, str(n), row) for n, row in enumerate(dataset, 1)), False)
+    return replace(table, read=lambda columns: (decoded_row(row, decode) for row in table.read(columns)))
 
 
 def _frame_table(frame: Any) -> Table:
@@ -55,10 +73,17 @@ def _frame_table(frame: Any) -> Table:
     def plain(cell: Any) -> Any:
         return None if pandas.api.types.is_scalar(cell) and pandas.isna(cell) else cell
 
+    def holds_days(name: str) -> bool:  # pandas shows these with no time of day
+        column = frame.iloc[:, names.index(name)].dropna()
+        return bool(pandas.api.types.is_datetime64_dtype(column) and (column == column.dt.normalize()).all())
+
     def read(columns: Sequence[str]) -> Iterator[TableRow]:
         chosen = frame.iloc[:, [names.index(name) for name in columns]]
-        for line, (_, *cells) in enumerate(chosen.itertuples(name=None), 1):
-            yield TableRow(line, dict(zip(columns, map(plain, cells), strict=True)))
+        days = list(filter(holds_days, columns))
+        for line, (_, *values) in enumerate(chosen.itertuples(name=None), 1):
+            cells = dict(zip(columns, map(plain, values), strict=True))
+            shown = {name: cells[name].date().isoformat() for name in days if cells[name] is not None}
+            yield TableRow(line, cells, shown=shown, released=cells if shown else None)
 
     def type_of(name: str) -> Any:
         pa = import_arrow()
