@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -16,10 +17,43 @@ from mmproc.errors import OptionError
 if TYPE_CHECKING:
     from mmproc.generation.engine import Engine
     from mmproc.media import MediaPolicy
+    from mmproc.server.access import Access
 
 app = typer.Typer()
 
+_ACCESS = "Who may ask"
 _MEDIA = "What requests may read"
+
+
+@dataclass(frozen=True)
+class _AccessFlags:
+    """With none of these, only programs on this machine may ask, and no web page."""
+
+    api_key: Annotated[
+        str | None,
+        typer.Option(
+            metavar="KEY", envvar="MMPROC_API_KEY", help="What clients must send.", rich_help_panel=_ACCESS
+        ),
+    ] = None
+    no_api_key: Annotated[
+        bool,
+        typer.Option("--no-api-key", help="Listen beyond loopback with no key.", rich_help_panel=_ACCESS),
+    ] = False
+    allow_origin: Annotated[
+        list[str] | None, flags.option(_ACCESS, "URL", "Web pages of this origin. Repeat for more.")
+    ] = None
+    allow_host: Annotated[
+        list[str] | None,
+        flags.option(_ACCESS, "NAME", "A name that clients call a server with no key by. Repeat for more."),
+    ] = None
+
+    def rules(self, host: str) -> Access:
+        from mmproc.server.access import Access
+
+        own_name = [host] if re.fullmatch(r"[\w.-]+", host) else []  # an IPv6 address needs no mention
+        return Access(
+            self.api_key, self.no_api_key, self.allow_origin or (), [*own_name, *(self.allow_host or ())]
+        )
 
 
 @dataclass(frozen=True)
@@ -64,6 +98,7 @@ class _MediaFlags:
 
 
 @app.command()
+@flag_group("access", _AccessFlags)
 @flag_group("media", _MediaFlags)
 @flag_group("processor", ProcessorFlags)
 @flag_group("engine", EngineFlags)
@@ -71,9 +106,6 @@ def serve(
     model: flags.Model,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
-    api_key: Annotated[
-        str | None, typer.Option(metavar="KEY", envvar="MMPROC_API_KEY", help="What clients must send.")
-    ] = None,
     served_model_name: Annotated[
         str | None, typer.Option(metavar="NAME", help="What requests call the model.", show_default="--model")
     ] = None,
@@ -84,7 +116,11 @@ def serve(
     drain_seconds: Annotated[
         int, typer.Option(metavar="S", help="How long requests may go on after SIGTERM.")
     ] = 120,
+    shared_uuids: Annotated[
+        bool, typer.Option("--shared-uuids", help="Take uuids. Every client can use and replace any of them.")
+    ] = False,
     *,
+    access: _AccessFlags,
     media: _MediaFlags,
     processor: ProcessorFlags,
     engine: EngineFlags,
@@ -96,7 +132,8 @@ def serve(
     prompt = processor.prompt_options()
     options = ServerOptions(
         model_name=served_model_name or model,
-        api_key=api_key,
+        access=access.rules(host),
+        shared_uuids=shared_uuids,
         max_body_bytes=max_body_bytes,
         max_requests=max_requests,
         drain_seconds=drain_seconds,

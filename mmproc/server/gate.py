@@ -1,9 +1,8 @@
-"""What stands between a client and the routes: the key, the bounds, and the watch for a client that goes."""
+"""What stands between a client and the routes: who may ask, the bounds, and a client that goes."""
 
 from __future__ import annotations
 
 import asyncio
-import hmac
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
@@ -28,16 +27,16 @@ class Gate:
         metrics.in_flight.set_function(lambda: self._num_admitted)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"] in _OPEN_PATHS:
-            await self._app(scope, receive, send)
-            return
-
         async def send_and_count(message: Message) -> None:
             if message["type"] == "http.response.start":
                 self._metrics.responses.labels(message["status"]).inc()
             await send(message)
 
         try:
+            self._check_site(Headers(scope=scope))
+            if scope["path"] in _OPEN_PATHS:
+                await self._app(scope, receive, send)
+                return
             self._check_key(Headers(scope=scope))
             if scope["method"] == "POST":
                 await self._admit(Request(scope, receive), send_and_count)
@@ -48,12 +47,18 @@ class Gate:
         except ClientDisconnect:
             self._metrics.disconnects.inc()
 
+    def _check_site(self, headers: Headers) -> None:
+        """Browsers always send a `Host`, and an `Origin` with every POST."""
+        host, origin = headers.get("host", "localhost"), headers.get("origin")
+        if not self._options.access.allows_host(host):
+            message = f"this server has no key, and does not answer to the name {host!r:.200} (--allow-host)"
+            raise HttpError(403, "host_forbidden", message)
+        if origin is not None and not self._options.access.allows_origin(origin, host):
+            message = f"this server has no key, and does not answer pages of {origin!r:.200} (--allow-origin)"
+            raise HttpError(403, "origin_forbidden", message)
+
     def _check_key(self, headers: Headers) -> None:
-        if self._options.api_key is None:
-            return
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        matches = hmac.compare_digest(key.strip().encode("latin-1"), self._options.api_key.strip().encode())
-        if scheme.lower() != "bearer" or not matches:
+        if not self._options.access.allows_key(headers.get("authorization", "")):
             message = "the API key is missing or wrong; send 'Authorization: Bearer KEY'"
             raise HttpError(401, "invalid_api_key", message, {"WWW-Authenticate": "Bearer"})
 

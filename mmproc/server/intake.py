@@ -10,6 +10,7 @@ from mmproc import checks
 from mmproc.errors import LimitError, RequestError
 from mmproc.generation.config.room import prompt_limit
 from mmproc.inputs import ModelInputs
+from mmproc.processing.messages import media_parts, parse_messages
 from mmproc.processing.processor import MultiModalProcessor
 from mmproc.protocols.openai.requests import ChatRequest, parse_chat_request
 from mmproc.server.errors import HttpError
@@ -70,12 +71,22 @@ class Intake:
             self.check_model(fields["model"])
         if request.messages is None:
             raise RequestError("a request needs 'messages'")
+        if not self._options.shared_uuids:
+            self._refuse_uuids(request)
         if not self._processor.is_native and _has_media_options(request):
             raise RequestError(  # nothing could bound their cost before transformers had paid it
                 "transformers preprocesses this model, so a request cannot bring media options; "
                 "start the server with --mm-processor-kwargs"
             )
         return request
+
+    def _refuse_uuids(self, request: ChatRequest) -> None:
+        for part in media_parts(parse_messages(request.messages, self._processor.limits)):
+            if part.uuid is not None:
+                raise RequestError(
+                    f"{part.where}: this server takes no uuid, since any client could then use or replace "
+                    "another's media; leave it out, or start the server with --shared-uuids"
+                )
 
     def _call_options(self, request: ChatRequest) -> dict[str, Any]:
         """The keywords for the processor's call: the request's own, over the server's."""

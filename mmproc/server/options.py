@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from mmproc import checks
-from mmproc.errors import OptionError
 from mmproc.limits import Limits
 from mmproc.processing.request import POLICIES
+from mmproc.server.access import Access
 
 _LIMITS = Limits(max_download_bytes=1 << 30, max_decoded_bytes=1 << 30, max_decode_seconds=120)
 
@@ -20,7 +20,8 @@ class ServerOptions:
 
     model_name: str
     """What requests call the model."""
-    api_key: str | None = field(repr=False)
+    access: Access
+    shared_uuids: bool
     max_body_bytes: int
     max_requests: int
     drain_seconds: int
@@ -28,8 +29,6 @@ class ServerOptions:
     chat_template_kwargs: Mapping[str, Any]
 
     def __post_init__(self) -> None:
-        if self.api_key is not None and not self.api_key.strip():
-            raise OptionError("--api-key is empty")
         checks.count("--max-body-bytes", self.max_body_bytes)
         checks.count("--max-requests", self.max_requests)
         checks.count("--drain-seconds", self.drain_seconds)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ipaddress
 import os
 import signal
 import socket
@@ -14,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from mmproc.cores import available_cores
 from mmproc.errors import MissingDependencyError, OptionError, OptionWarning
+from mmproc.server.access import Access
 from mmproc.server.options import ServerOptions
 
 try:
@@ -39,7 +39,7 @@ def serve(load: Callable[[], Engine], host: str, port: int, options: ServerOptio
     """Serve the engine that `load` gives. It returns after SIGTERM or Ctrl-C, once the requests are done."""
     for name in _KERNEL_CACHE_SIZES:  # read when torch first computes
         os.environ.setdefault(name, str(_MOST_KERNELS))
-    with _bound_socket(host, port) as listener, load() as engine:  # a port in use shows before the load
+    with _bound_socket(host, port, options.access) as listener, load() as engine:  # a bad port shows at once
         threads = ThreadPoolExecutor(max(_LEAST_THREADS, available_cores()), "mmproc-intake")
         config = uvicorn.Config(
             create_app(engine, options, threads),
@@ -59,9 +59,10 @@ def serve(load: Callable[[], Engine], host: str, port: int, options: ServerOptio
         threads.shutdown(wait=False, cancel_futures=True)
 
 
-def _bound_socket(host: str, port: int) -> socket.socket:
+def _bound_socket(host: str, port: int, access: Access) -> socket.socket:
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        access.check_listening(str(address[0]))
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
@@ -72,7 +73,5 @@ def _bound_socket(host: str, port: int) -> socket.socket:
 
 def _announce(listener: socket.socket, options: ServerOptions) -> None:
     host, port = listener.getsockname()[:2]
-    if options.api_key is None and not ipaddress.ip_address(host).is_loopback:
-        warnings.warn("anyone who can reach this machine can use the server; see --api-key", stacklevel=1)
     host = f"[{host}]" if ":" in host else host
     print(f"serving {options.model_name} at http://{host}:{port}/v1", file=sys.stderr, flush=True)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import Receive, Scope, Send
 
 from mmproc.errors import DeviceError
@@ -37,6 +38,14 @@ def create_app(engine: Engine, options: ServerOptions, threads: Executor) -> Fas
     routes = _Routes(engine, options, threads, metrics)
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     app.add_middleware(Gate, options=options, metrics=metrics)
+    if options.access.origins:  # outside the gate: a preflight has no key, and a page must see refusals too
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=options.access.origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["Retry-After"],
+        )
     app.add_exception_handler(HTTPException, _unknown_route)
     app.add_route("/v1/chat/completions", routes.chat_completions, ["POST"])
     app.add_route("/v1/count_tokens", routes.count_tokens, ["POST"])

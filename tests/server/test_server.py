@@ -147,7 +147,8 @@ LARGE = {"min_pixels": 200_000, "max_pixels": 400_000}
         ({"n": 129}, 400, "invalid_request", "128"),
         ({"messages": ask(question="a b " * 9000)}, 400, "context_length_exceeded", "tokens"),
         ({"messages": ask("data:image/png;base64,AAAA")}, 400, "media_undecodable", "messages[0]"),
-        ({"messages": UUID_ONLY}, 400, "media_unavailable", "cat"),
+        ({"messages": UUID_ONLY}, 400, "invalid_request", "--shared-uuids"),
+        ({"messages": ask(CAT_URL, uuid="cat")}, 400, "invalid_request", "--shared-uuids"),
         ({"messages": ask(str(CAT))}, 403, "media_forbidden", "local files"),
         ({"messages": ask(CAT.as_uri())}, 403, "media_forbidden", "local files"),
         ({"chat_template": "{{ 1 }}"}, 400, "invalid_request", "--chat-template"),
@@ -211,7 +212,14 @@ def test_a_full_queue_gives_429_and_clients_that_leave_free_their_places_and_pag
 def test_flags_allow_more_a_cache_is_shared_and_sigterm_drains(checkpoint, pictures, tmp_path):
     """With Llama 4, so that the second back end answers."""
     cache = CacheServer(f"ipc://{tmp_path}/cache").start()
-    flags = ["--allow-dir", CAT.parent, "--allow-private-addresses", "--cache", cache.endpoint]
+    flags = [
+        "--allow-dir",
+        CAT.parent,
+        "--allow-private-addresses",
+        "--shared-uuids",
+        "--cache",
+        cache.endpoint,
+    ]
     with ExitStack() as stack:
         stack.callback(cache.kill)
         server = stack.enter_context(Server(checkpoint("llama4"), *flags))
@@ -240,6 +248,9 @@ def test_flags_allow_more_a_cache_is_shared_and_sigterm_drains(checkpoint, pictu
     ("flags", "words"),
     [
         (["--api-key", " "], "--api-key is empty"),
+        (["--api-key", "k", "--no-api-key"], "not both"),
+        (["--allow-origin", "page.test"], "--allow-origin takes"),
+        (["--allow-host", "http://models.test"], "--allow-host takes"),
         (["--max-requests", "0"], "--max-requests"),
         (["--processor-options", '{"media_policy": {}}'], "--allow-dir"),
         (["--chat-template-kwargs", '{"thinkin": 1}'], "thinkin"),
