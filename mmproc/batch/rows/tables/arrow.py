@@ -9,7 +9,13 @@ from typing import Any, BinaryIO
 
 from mmproc.batch.cells import import_arrow
 from mmproc.batch.rows.files import InputFile
-from mmproc.batch.rows.tables.arrow_cells import decoded_row, decoders, nested_types, python_rows, short_floats
+from mmproc.batch.rows.tables.arrow_cells import (
+    decoded_row,
+    decoders,
+    nested_types,
+    python_rows,
+    short_floats,
+)
 from mmproc.batch.rows.tables.table import SAMPLE_ROWS, Table, TableRow
 
 BATCH_ROWS = 256
@@ -83,7 +89,9 @@ def batches_table(
 
 
 def _cells(batch: Any) -> Iterator[dict[str, Any]]:
-    shared = sum(column.nbytes for column in batch.columns if any(map(_shares_values, nested_types(column.type))))
+    shared = sum(
+        column.nbytes for column in batch.columns if any(map(_shares_values, nested_types(column.type)))
+    )
     step = _rows_in_a_batch(batch.num_rows, batch.nbytes, shared)
     for start in range(0, batch.num_rows, step):
         yield from python_rows(batch.slice(start, step))

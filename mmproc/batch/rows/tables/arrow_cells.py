@@ -20,6 +20,12 @@ Convert = Callable[[Any], Any]
 _LIST_FEATURES = ("List", "LargeList", "Sequence")
 
 
+def decoded_records(table: Any) -> list[dict[str, Any]]:
+    """The rows of an Arrow table or batch, with `decoders` applied. A cell that they cannot read stays."""
+    decode = decoders(table.schema)
+    return [decoded_row(TableRow(0, cells), decode).cells for cells in python_rows(table)]
+
+
 def python_rows(batch: Any) -> list[dict[str, Any]]:
     """As `to_pylist`, which needs pandas for a time in nanoseconds."""
     columns = {}

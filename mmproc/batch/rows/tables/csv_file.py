@@ -49,7 +49,11 @@ def csv_table(file: InputFile, options: RowOptions) -> Table:
 
     def read_grid() -> Grid:
         for record in _records(file, separator, quotes != "text"):
-            if quotes is None and record.line > header.line and _may_hide_cells(record, separator, len(names)):
+            if (
+                quotes is None
+                and record.line > header.line
+                and _may_hide_cells(record, separator, len(names))
+            ):
                 raise BatchError(
                     f"{file.label}, line {record.line}: a quote here may enclose one cell, or be text that "
                     "would swallow the cells after it; say which with --quotes csv or --quotes text"
@@ -108,7 +112,11 @@ def _may_hide_cells(record: _Record, separator: str, width: int) -> bool:
     if separator == "\t":
         return are_whole_rows or (not is_one_line and any("\t" in cell for cell in record.cells))
     # Prose is full of commas, so lines count as rows only if each names media in the same column.
-    return are_whole_rows and width > 1 and any(all(map(media_kind, column)) for column in zip(*plain, strict=True))
+    return (
+        are_whole_rows
+        and width > 1
+        and any(all(map(media_kind, column)) for column in zip(*plain, strict=True))
+    )
 
 
 def _records(file: InputFile, separator: str, is_quoted: bool) -> Iterator[_Record]:

@@ -38,7 +38,9 @@ def shown_text(value: Any, code: str) -> str:
         case date() | time() | timedelta():
             return _time_text(value, _REGIONAL.get(code, code))
     texts = [section for section in _sections(code) if "@" in section]
-    return "".join(value if token == "@" else _literal(token) for token in texts[0]).strip() if texts else value
+    return (
+        "".join(value if token == "@" else _literal(token) for token in texts[0]).strip() if texts else value
+    )
 
 
 @lru_cache(256)

@@ -52,7 +52,9 @@ def xlsx_table(file: InputFile, options: RowOptions) -> Table:
             _check_sheet(sheet, options)
             # A column's first picture may lie far down.
             parts = {sheet.names[column - 1]: found[0].part for (_, column), found in sheet.pictures.items()}
-            sample += [{name: archive.read(part)} for name, part in parts.items() if part in archive.namelist()]
+            sample += [
+                {name: archive.read(part)} for name, part in parts.items() if part in archive.namelist()
+            ]
     return Table(names, sample, read)
 
 
@@ -82,7 +84,11 @@ def _check_archive(archive: ZipFile, label: str) -> None:
 def _choose_sheets(workbook: Any, archive: ZipFile, options: RowOptions, label: str) -> list[Sheet]:
     """The sheet with the likeliest header, and then each other that has rows for a job."""
     worksheets = _offered_sheets(workbook, options, label)
-    headers = {each: header for each in worksheets if (header := find_header(stored_grid(each), options.named_columns))}
+    headers = {
+        each: header
+        for each in worksheets
+        if (header := find_header(stored_grid(each), options.named_columns))
+    }
     if not headers:
         raise BatchError(f"{label} is empty")
     layouts = {each: read_layout(archive, each._worksheet_path, label) for each in headers}
@@ -116,7 +122,9 @@ def _choose_sheets(workbook: Any, archive: ZipFile, options: RowOptions, label: 
 
 def _offered_sheets(workbook: Any, options: RowOptions, label: str) -> list[Any]:
     if options.sheet is None:
-        return [each for each in workbook.worksheets if options.hidden != "skip" or each.sheet_state == "visible"]
+        return [
+            each for each in workbook.worksheets if options.hidden != "skip" or each.sheet_state == "visible"
+        ]
     named = [each for each in workbook.worksheets if each.title.casefold() == options.sheet.casefold()]
     if not named:
         titles = ", ".join(repr(each.title) for each in workbook.worksheets)

@@ -131,7 +131,9 @@ def _pictures(archive: ZipFile, part: str, heights: dict[int, float]) -> Iterato
     """`heights` are the rows' in points, with the default under 0."""
     targets = _relations(archive, part)
     for anchor in fromstring(archive.read(part)):
-        line, column, offset = (int(anchor.findtext(f".//{{*}}from/{{*}}{tag}", "0")) for tag in ("row", "col", "rowOff"))
+        line, column, offset = (
+            int(anchor.findtext(f".//{{*}}from/{{*}}{tag}", "0")) for tag in ("row", "col", "rowOff")
+        )
         height = heights.get(line + 1, heights.get(0, _USUAL_ROW_POINTS)) * _EMU_PER_POINT
         last_line = int(anchor.findtext(".//{*}to/{*}row", str(line + 1)))
         is_astride = anchor.find(".//{*}from") is None or (2 * offset > height and last_line > line)

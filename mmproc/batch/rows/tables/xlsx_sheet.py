@@ -50,7 +50,9 @@ class Sheet:
         self.header = header
         self.layout = layout
         self.names = column_names(header, self.label)
-        self.pictures = {position: found for position, found in layout.pictures.items() if position[0] > header.line}
+        self.pictures = {
+            position: found for position, found in layout.pictures.items() if position[0] > header.line
+        }
         """Those higher up are decoration, such as a logo."""
         for _, column in self.pictures:
             self.names += [""] * (column - len(self.names))
@@ -75,10 +77,14 @@ class Sheet:
             is_empty = line not in beyond and all(value is None for value in values)
             if line <= self.header.line or is_empty or self._is_header(values):
                 continue
-            row = {column: self._cell(stored, (line, column), archive) for column in self._sources(line, used)}
+            row = {
+                column: self._cell(stored, (line, column), archive) for column in self._sources(line, used)
+            }
             for column, cell in list(row.items()):
                 if last := self.layout.merged.get((line, column)):
-                    merged |= {other: (last[0], cell) for other in used.values() if column <= other <= last[1]}
+                    merged |= {
+                        other: (last[0], cell) for other in used.values() if column <= other <= last[1]
+                    }
             for column, (last_line, cell) in merged.items():
                 if line <= last_line:
                     row[column] = cell._replace(media=row[column].media or cell.media)
