@@ -15,7 +15,6 @@ import pytest
 from openpyxl.drawing.image import Image as Placed
 from openpyxl.drawing.spreadsheet_drawing import AnchorMarker, TwoCellAnchor
 
-from mmproc.batch.cells import to_json
 from mmproc.batch.rows.tables.arrow_cells import python_rows
 from mmproc.batch.rows.tables.number_formats import shown_text
 from mmproc.errors import BatchError, MMProcError
@@ -254,21 +253,9 @@ def test_json_typed_cells_are_decoded_and_a_broken_one_fails_alone():
     assert "'messages' cannot be read" in bad.payload.message
 
 
-def test_nanoseconds_are_written_as_with_pandas():
-    counts = [1_700_000_000_123_456_789, 1_700_000_000_000_000_000, -1, None]
-    table = pa.table(
-        {
-            "plain": pa.array(counts, pa.timestamp("ns")),
-            "zoned": pa.array(counts, pa.timestamp("ns", "+02:00")),
-            "nested": pa.array(
-                [[{"at": n}] for n in counts], pa.list_(pa.struct({"at": pa.timestamp("ns")}))
-            ),
-            "long": pa.array([1_500_000_001] * 4, pa.duration("ns")),
-        }
-    )
-    rows = python_rows(table)
-    assert to_json(rows) == to_json(table.to_pylist())
-    assert rows[0]["plain"] == "2023-11-14T22:13:20.123456789" and type(rows[1]["plain"]) is datetime
+def test_a_kept_time_has_its_nanoseconds():
+    table = pa.table({"image": ["a.png"], "at": pa.array([3_600_000_000_001], pa.time64("ns"))})
+    assert "01:00:00.000000001" in json.dumps(read(table, prompt="?", keep="at")[0].carried)
 
 
 def test_a_frames_days_and_a_float32_are_shown_short():

@@ -1,16 +1,15 @@
-"""Arrow's cells as the values that they stand for: class labels by name, JSON parsed, and exact times."""
+"""Arrow's cells as the values that they stand for: class labels by name, and JSON parsed."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterator, Mapping
-from datetime import datetime, timedelta
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from mmproc.batch.cells import import_arrow
+from mmproc.batch.cells import import_arrow, python_values
 from mmproc.batch.failures import Failure
 from mmproc.batch.rows.tables.table import TableRow
 
@@ -27,14 +26,7 @@ def decoded_records(table: Any) -> list[dict[str, Any]]:
 
 
 def python_rows(batch: Any) -> list[dict[str, Any]]:
-    """As `to_pylist`, which needs pandas for a time in nanoseconds."""
-    columns = {}
-    for name, column in zip(batch.schema.names, batch.columns, strict=True):
-        if convert := _converter(column.type, None, _for_nanoseconds):
-            counts = column.cast(_with_counts(column.type)).to_pylist()
-            columns[name] = [_applied(convert, cell) for cell in counts]
-        else:
-            columns[name] = column.to_pylist()
+    columns = dict(zip(batch.schema.names, map(python_values, batch.columns), strict=True))
     return [{name: cells[index] for name, cells in columns.items()} for index in range(batch.num_rows)]
 
 
@@ -117,34 +109,3 @@ def _label_name(names: list[str], label: Any) -> Any:
     if label >= len(names):
         raise ValueError(f"its label is {label}, and the dataset has only {len(names)} classes")
     return names[label] if label >= 0 else None  # -1 marks an example with no label
-
-
-def _with_counts(kind: Any) -> Any:
-    """The type with an integer in place of each time in nanoseconds."""
-    pa = import_arrow()
-    if pa.types.is_struct(kind):
-        return pa.struct([field.with_type(_with_counts(field.type)) for field in kind])
-    if pa.types.is_map(kind):
-        return pa.map_(_with_counts(kind.key_type), _with_counts(kind.item_type))
-    if hasattr(kind, "value_field"):
-        return pa.large_list(_with_counts(kind.value_type))
-    return pa.int64() if getattr(kind, "unit", None) == "ns" else kind
-
-
-def _for_nanoseconds(kind: Any, _: Mapping[str, Any]) -> Convert | None:
-    return partial(_from_nanoseconds, kind) if getattr(kind, "unit", None) == "ns" else None
-
-
-def _from_nanoseconds(kind: Any, count: int) -> Any:
-    """Python's times end at microseconds, so a finer timestamp becomes ISO text, as pandas writes it."""
-    pa = import_arrow()
-    microseconds, rest = divmod(count, 1000)
-    if pa.types.is_duration(kind):
-        return timedelta(microseconds=microseconds)
-    if pa.types.is_time(kind):
-        return (datetime.min + timedelta(microseconds=microseconds)).time()
-    moment = pa.scalar(microseconds, pa.timestamp("us", kind.tz)).as_py()
-    if not rest:
-        return moment
-    text, end = moment.isoformat(timespec="microseconds"), len("2024-03-04T12:00:00.000000")
-    return f"{text[:end]}{rest:03}{text[end:]}"
