@@ -15,6 +15,7 @@ import pytest
 from openpyxl.drawing.image import Image as Placed
 from openpyxl.drawing.spreadsheet_drawing import AnchorMarker, TwoCellAnchor
 
+from mmproc.batch.rows.digest import digest_of
 from mmproc.batch.rows.tables.arrow_cells import python_rows
 from mmproc.batch.rows.tables.number_formats import shown_text
 from mmproc.errors import BatchError, MMProcError
@@ -106,6 +107,41 @@ def test_a_prompt_has_what_is_shown_and_a_kept_cell_its_value(saved):
     (row,) = read(saved(book), prompt_template="{taken}, {off}", keep="taken,off")
     assert (row.id, value(row)["prompt"]) == ("P-007", "2024-03-04, 25%")
     assert row.carried["kept"] == {"taken": "2024-03-04", "off": 0.25}
+
+
+@pytest.mark.parametrize(
+    ("options", "digests"),
+    [
+        ({}, "f88008aebb642055 1ad227e01ac3e85c cd88d20cff4c72b4 b28db9aa9d3896fa 0f794deec1c6c3ea"),
+        (
+            {"keep": "x"},
+            "bb66f068ccd9577f 6cafde1666c71697 9f141e1a977b3b0c 0ca847f805465aa6 002f8be9df7547d6",
+        ),
+        (
+            {"prompt_template": "{x}"},
+            "707c53e15e47db33 6aa1d9f21a28a265 ed353ad725a133d6 bd3b2b91ba2abce1 66549ecaf49c94a7",
+        ),
+    ],
+)
+def test_a_sheets_rows_are_still_known_by_the_ids_and_digests_that_ae4778e_gave(saved, options, digests):
+    book, sheet = workbook(
+        ["id", "image", "prompt", "x"],
+        [1, "a.png", "One?", date(2024, 3, 4)],
+        [2, None, "Two?", 0.25],
+        [3, "b.png", None, "#N/A"],
+        [4, "View", "Four", "=1+1"],
+        [5, "c.png", True, 7],
+    )
+    sheet.merge_cells("B2:B3")
+    sheet.merge_cells("C3:C4")
+    sheet["B5"].hyperlink = "d.png"
+    sheet["D3"].number_format, sheet["A6"].number_format, sheet["D6"].number_format = "0%", '"P-"000', "000"
+    rows = read(saved(book), **options)
+    known = [
+        (row.released.id, digest_of(row.released.value())) if row.released else (row.id, row.digest)
+        for row in rows
+    ]
+    assert known == list(zip("12345", digests.split(), strict=True))
 
 
 def test_a_link_gives_the_media_and_its_text_the_prompt(saved):
