@@ -195,8 +195,9 @@ def test_what_is_hidden_is_read_or_skipped_as_the_user_says(saved, hide_a_sheet)
     else:
         sheet.append(["b.png"])
         sheet.row_dimensions[3].hidden = True
+    sheet.row_dimensions[9].hidden = True
     path = saved(book)
-    with pytest.raises(MMProcError, match=r"is hidden.*--hidden"):
+    with pytest.raises(MMProcError, match=r"(3|'Old') is hidden.*--hidden"):
         read(path, prompt="?")
     assert fields("image", path, prompt="?", hidden="read") == ["a.png", "b.png"]
     assert fields("image", path, prompt="?", hidden="skip") == ["a.png"]

@@ -64,6 +64,8 @@ def csv_table(file: InputFile, options: RowOptions) -> Table:
         for line, cells in filled_rows(read_grid()):
             if line <= header.line or cells == header.cells:  # joined files repeat the header
                 continue
+            if cells == ["```"]:  # the end of a table copied from a chat
+                continue
             failure = None
             if len(cells) > len(names):
                 cause = f"{len(cells)} cells under {len(names)} names; quote a cell that holds the separator"

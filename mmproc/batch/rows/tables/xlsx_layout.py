@@ -40,6 +40,7 @@ class Layout:
     """Of one sheet."""
 
     hidden_rows: set[int] = field(default_factory=set)
+    """Those that have something in a cell."""
     merged: dict[Position, Position] = field(default_factory=dict)
     """The last cell of each merged range, by its first."""
     links: dict[Position, str] = field(default_factory=dict)
@@ -68,7 +69,7 @@ def read_layout(archive: ZipFile, part: str, label: str) -> Layout:
                     line = int(float(element.get("r", line + 1)))
                     if line > _LAST_ROW:
                         raise BatchError(f"{label} has a row {line:,}, and a sheet ends at {_LAST_ROW:,}")
-                    if element.get("hidden") in ("1", "true"):
+                    if element.get("hidden") in ("1", "true") and any(len(cell) for cell in element):
                         layout.hidden_rows.add(line)
                     if targets and "ht" in element.attrib:
                         heights[line] = float(element.attrib["ht"])

@@ -188,6 +188,8 @@ def _plain_cell(stored: Sequence[Any], column: int) -> _Cell:
     cell = stored[column - 1]
     if cell.data_type == "e":
         return _Cell(value, fault=f"shows the error {value}")
+    if isinstance(value, str):
+        value = value.replace("_x000D_", "")  # a carriage return, which openpyxl leaves escaped
     shown = shown_text(value, cell.number_format or "General")
     if isinstance(value, datetime) and value.time() == time() and ":" not in shown:
         value = value.date()
