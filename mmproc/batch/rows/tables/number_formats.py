@@ -17,7 +17,8 @@ from typing import Any
 _TOKEN = re.compile(r'"[^"]*"|[\\_*].|\[[^\]]*\]|general|am/pm|a/p|e[+-]|y+|m+|d+|h+|s+|.', re.I | re.S)
 _CONDITION = re.compile(r"\[([<>=]{1,2})(-?\d+\.?\d*)\]")
 _COMPARE = {
-    "<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge, "=": operator.eq, "<>": operator.ne,
+    "<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge,
+    "=": operator.eq, "<>": operator.ne,
 }  # fmt: skip
 _DIGITS = ("0", "#", "?")
 _EXACT = Context(prec=1000, rounding=ROUND_HALF_UP)
