@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from mmproc import checks
+from mmproc.checkpoint.hub import without_token
 from mmproc.generation.config.generation_config import GenerationConfig
 from mmproc.generation.engine_options import refuse_unknown
 from mmproc.limits import Limits
@@ -64,6 +65,9 @@ class JobOptions:
             else:
                 processor[name] = value
         return cls(**own, processor=processor)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "processor": without_token(self.processor)}
 
     @property
     def limits(self) -> Limits:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -50,6 +50,13 @@ class HubOptions:
         object.__setattr__(self, "subfolder", _subfolder(self.subfolder))
         checks.flag("local_files_only", self.local_files_only)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return without_token(vars(self))
+
+    def __deepcopy__(self, memo: Any) -> HubOptions:
+        """A copy stays in this process, so it keeps the token."""
+        return self
+
     @property
     def access(self) -> dict[str, Any]:
         """The keywords that the hub client and transformers both take."""
@@ -57,6 +64,11 @@ class HubOptions:
 
 
 HUB_OPTIONS = tuple(option.name for option in fields(HubOptions))
+
+
+def without_token(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options as a pickle may hold them. Whoever loads it uses their own `HF_TOKEN`."""
+    return {**options, "token": None} if isinstance(options.get("token"), str) else dict(options)
 
 
 def fetch_snapshot(repository: str, hub: HubOptions, patterns: Sequence[str] = _SMALL_FILES) -> Path:

@@ -1,12 +1,15 @@
 """The hub's keywords, against a cache on disk and a hub on loopback."""
 
+import copy
+import pickle
 import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from mmproc import MultiModalProcessor
+from mmproc import AutoProcessor, Collator, MultiModalProcessor
+from mmproc.batch.job_options import JobOptions
 from mmproc.errors import CheckpointError, OptionError
 from tests.processor.reference import user
 
@@ -29,6 +32,21 @@ def test_a_subfolder_of_a_cached_repository_and_of_a_folder(checkpoint, load, tm
     assert TOKEN not in repr((cached, cached.checkpoint))
     with pytest.raises(CheckpointError, match="the subfolder other of acme/vl has no config"):
         MultiModalProcessor.from_pretrained("acme/vl", **{**hub, "subfolder": "other"})
+
+
+def test_no_pickle_holds_the_token(checkpoint):
+    folder = checkpoint("qwen2_5_vl")
+    processor = MultiModalProcessor.from_pretrained(folder, token=TOKEN)
+    options = JobOptions.from_keywords({"token": TOKEN}, default_workers=1)
+    for holder in (
+        processor,
+        Collator(processor),
+        options,
+        AutoProcessor.from_pretrained(folder, token=TOKEN),
+    ):
+        assert TOKEN.encode() not in pickle.dumps(holder), holder
+    assert pickle.loads(pickle.dumps(processor)).count_tokens([user("Hi")]) == len(processor([user("Hi")]))
+    assert copy.deepcopy(processor.checkpoint).base.hub.token == TOKEN
 
 
 def test_the_token_goes_to_the_hub_and_into_no_error(tmp_path, monkeypatch):
