@@ -16,3 +16,10 @@ CONVERSIONS: Mapping[str, str] = {
     "videollama3_qwen2": "lkhl/VideoLLaMA3-2B-Image-HF",
 }
 """For a maker's `model_type`, an example of a converted checkpoint."""
+
+CONVERSIONS_BY_ARCHITECTURE: Mapping[str, str] = {
+    "LlavaLlamaForCausalLM": CONVERSIONS["llava_llama"],
+    "LlavaMistralForCausalLM": CONVERSIONS["llava_mistral"],
+    "LlavaQwenForCausalLM": "llava-hf/llava-onevision-qwen2-7b-ov-hf",
+}
+"""The same, for a maker's layout that has the `model_type` of a family."""

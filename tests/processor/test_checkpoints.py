@@ -133,6 +133,31 @@ def test_a_family_from_an_entry_point(folder, tmp_path):
     assert run.stdout.strip() == str(expected), run.stderr
 
 
+def test_an_entry_point_comes_before_a_built_in_family(folder, tmp_path, monkeypatch):
+    (tmp_path / "acme_over.py").write_text(
+        "from mmproc import EncodingRegistry\n"
+        "class Captioned(EncodingRegistry.get('qwen2_vl')):\n"
+        "    def expand(self, plan): return super().expand(plan) + 'A caption.'\n"
+    )
+    (info := tmp_path / "acme-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: acme\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[mmproc.encodings]\nqwen2_vl = acme_over:Captioned\n")
+    edit(folder / "config.json", model_type="qwen2_vl")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(EncodingRegistry, "_classes", {})
+    processor = MultiModalProcessor.from_pretrained(folder)
+    inputs = processor([user(image(photo(60, 60)))])
+    assert "A caption." in processor.tokenizer.decode(inputs.input_ids.tolist())
+
+
+def test_a_makers_layout_with_a_familys_type_is_told_of_its_conversion(tmp_path):
+    (tmp_path / "config.json").write_text(
+        '{"model_type": "llava", "architectures": ["LlavaLlamaForCausalLM"]}'
+    )
+    with pytest.raises(CheckpointError, match=r"maker's own code.*llava-hf/llava-1"):
+        MultiModalProcessor.from_pretrained(tmp_path)
+
+
 @pytest.mark.real_model
 def test_a_hub_id_fetches_no_weights(tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
