@@ -7,7 +7,7 @@ import pytest
 import torch
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForImageTextToText, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 from typer.testing import CliRunner
 
 from mmproc import Engine, GenerationConfig, MultiModalProcessor
@@ -97,6 +97,29 @@ def test_an_adapter_with_the_module_names_of_transformers_4_49(tuned, tmp_path):
     assert renamed.keys().isdisjoint(load_file(path))
     save_file(renamed, path)
     assert tokens_by_engine(path.parent) == expected
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"target_modules": r"model\.layers\.0\..*down_proj", "modules_to_save": ["lm_head", "embed_tokens"]},
+    ],
+)
+def test_an_adapter_that_was_trained_on_the_text_model_alone(options, tmp_path):
+    base = tiny_checkpoint("qwen3_5")
+    text_model = AutoModelForCausalLM.from_pretrained(base, tie_word_embeddings=True)
+    model = with_lora(text_model, task_type="CAUSAL_LM", **options)
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight.data.add_(torch.randn_like(weight), alpha=0.1)
+    model.save_pretrained(tmp_path)
+    with Engine.from_pretrained(tmp_path, "cpu") as engine:
+        inputs = engine.processor([user("Hello")])
+        text, picture = engine.generate([inputs, QUESTION], GREEDY)
+    ids = torch.tensor(inputs.input_ids)[None]
+    expected = model.generate(input_ids=ids, max_new_tokens=8, do_sample=False, repetition_penalty=1.0)
+    assert text.token_ids == expected[0, len(inputs) :].tolist() and picture.error is None
 
 
 def test_the_commands(base, tuned, tmp_path):
