@@ -82,7 +82,7 @@ class Engine:
         self.close()
 
     def clear_caches(self) -> None:
-        """Forget cached prefixes and vision features, as is needed after the weights or an adapter change."""
+        """Forget cached prefixes and vision features. The engine does so itself when it finds new weights."""
         self._dispatcher.clear_caches()
 
     @property

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import logging
 from contextlib import ExitStack
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
 
 import mmproc.models  # noqa: F401 (first, since it names the extra if torch is missing)
 from mmproc.checkpoint.files import Checkpoint
@@ -12,10 +14,11 @@ from mmproc.errors import GenerationError
 from mmproc.generation.backend import Backend
 from mmproc.generation.config.room import context_limit
 from mmproc.generation.device.devices import is_out_of_memory, pick_device, pick_dtype
-from mmproc.generation.device.quantization import quantize, unpack_weights
+from mmproc.generation.device.quantization import free_float_weights, quantize, unpack_weights
 from mmproc.generation.engine_options import EngineOptions
 from mmproc.generation.paged import PagedBackend
-from mmproc.generation.peft_merge import merge_adapter
+from mmproc.generation.peft_merge import attach_adapter, merge_adapter
+from mmproc.generation.picture_adapter import ADAPTER_NAME, picture_adapter
 from mmproc.models import CannotPageError, ModelAdapter, ModelRegistry
 from mmproc.processing.processor import MultiModalProcessor
 from mmproc.registry import family_name
@@ -24,6 +27,7 @@ if TYPE_CHECKING:
     import torch
 
 _CONTEXT_IF_UNKNOWN = 32_768
+_loaded_here: WeakSet[Any] = WeakSet()  # no caller holds these models, so their weights need no watching
 _log = logging.getLogger("mmproc")
 
 
@@ -38,8 +42,12 @@ def load_model(
     model = _loader(checkpoint).load(checkpoint, pick_dtype(dtype, target))
     if checkpoint.adapter:
         model = merge_adapter(model, checkpoint.adapter)
+    elif not quantization and find_spec("peft") and (adapter := picture_adapter(checkpoint)):
+        attach_adapter(model, adapter, ADAPTER_NAME)
     if quantization:
-        quantize(model, ExitStack())  # never undone, so the float weights are freed
+        quantize(model, ExitStack())
+        free_float_weights(model)
+    _loaded_here.add(model)
     try:
         return model.to(target)
     except RuntimeError as error:
@@ -54,7 +62,8 @@ def open_backend(model: Any, processor: MultiModalProcessor, options: EngineOpti
     unpack_weights(model)
     if processor.is_native:  # otherwise the processor has already warned that this model is slower
         try:
-            return PagedBackend(_adapter(processor.checkpoint, model), processor, options, context)
+            adapter = _adapter(processor.checkpoint, model)
+            return PagedBackend(adapter, processor, options, context, may_change=model not in _loaded_here)
         except CannotPageError as reason:
             _log.warning("%s, so transformers' generate answers, one request at a time", reason)
     from mmproc.generation.fallback.backend import TransformersBackend

@@ -40,6 +40,7 @@ class StepLoop:
         self._journals: dict[Hashable, JournalledRequest] = {}  # of the unfinished requests, by id
         self._outputs: dict[JournalledRequest, StepOutput] = {}
         self._is_consistent = True
+        self._has_new_requests = False
         self._device_fault: str | None = None
 
     @property
@@ -58,6 +59,7 @@ class StepLoop:
         def queue() -> None:
             self._journals[journal.id] = journal
             self.scheduler.add(journal.request)
+            self._has_new_requests = True
 
         self._guarded(queue)
 
@@ -76,8 +78,17 @@ class StepLoop:
         """Empty the caches. Unfinished requests compute their tokens again."""
         self._guarded(self._rebuild)
 
+    def take_new_weights(self) -> None:
+        """Start afresh, with all that the runner derives from the weights."""
+        self.start_afresh()
+        self.runner.take_new_weights()
+
     def step(self) -> Iterator[StepOutput]:
         """Run the model once, and yield what is new. An output is forgotten when the caller comes back."""
+        watch = self.runner.watch
+        if watch and watch.has_changed(compare_values=self._has_new_requests):
+            self.take_new_weights()
+        self._has_new_requests = False
         self._guarded(self._run)
         for journal, output in list(self._outputs.items()):
             yield output

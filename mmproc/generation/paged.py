@@ -34,6 +34,7 @@ class PagedBackend(Backend[JournalledRequest]):
         processor: MultiModalProcessor,
         options: EngineOptions,
         context_length: int,
+        may_change: bool = True,
     ) -> None:
         self.adapter = adapter
         if adapter.rope_limit and context_length > adapter.rope_limit:
@@ -43,7 +44,7 @@ class PagedBackend(Backend[JournalledRequest]):
                     "this model's RoPE would change with the other sequences in a step"
                 )
             context_length = adapter.rope_limit
-        self.loop = StepLoop(Runner(adapter, options, context_length))
+        self.loop = StepLoop(Runner(adapter, options, context_length, may_change))
         capacity = self.loop.runner.capacity
         self.max_model_len = min(context_length, capacity.num_pages * capacity.page_size)
         self._two_way = any(isinstance(spec, AttentionLayer) and spec.two_way for spec in adapter.layer_specs)
@@ -80,7 +81,7 @@ class PagedBackend(Backend[JournalledRequest]):
         return self.loop.step()
 
     def clear_caches(self) -> None:
-        self.loop.start_afresh()
+        self.loop.take_new_weights()
 
     def close(self) -> None:
         self.loop.start_afresh()

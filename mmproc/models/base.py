@@ -47,9 +47,7 @@ class ModelAdapter:
         self.device: torch.device = model.device
         self.dtype: torch.dtype = model.dtype
         self.decoder = model.get_decoder()
-        self._embed_tokens = model.get_input_embeddings()
-        self._head = model.get_output_embeddings()
-        self.vocab_size: int = self._head.weight.shape[0]
+        self.vocab_size: int = model.get_output_embeddings().weight.shape[0]
         config = model.config.get_text_config()
         self._text_config = config
         self.num_layers: int = config.num_hidden_layers
@@ -135,7 +133,7 @@ class ModelAdapter:
         self, input_ids: Tensor, positions: Tensor, media: Media | None, arguments: Mapping[str, Any]
     ) -> Tensor:
         """(T, hidden) from (T,) ids and (3, T) positions. `arguments` go to the decoder by name."""
-        embeddings = self._embed_tokens(input_ids)
+        embeddings = self.model.get_input_embeddings()(input_ids)
         if media is not None:
             embeddings.index_copy_(0, media.rows, media.features[:, : embeddings.shape[1]])
         output = self.decoder(
@@ -153,7 +151,7 @@ class ModelAdapter:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """(rows, vocabulary) float32."""
-        logits: Tensor = self._head(hidden)
+        logits: Tensor = self.model.get_output_embeddings()(hidden)
         return logits.float()
 
 

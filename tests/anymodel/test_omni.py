@@ -1,8 +1,11 @@
 """Models that also take audio, which transformers loads through other classes than image-text-to-text."""
 
+import copy
+import shutil
 from functools import cache
 from tempfile import TemporaryDirectory
 
+import peft
 import pytest
 import torch
 import transformers as hf
@@ -135,6 +138,25 @@ def test_each_video_is_timed_by_its_own_rate(build, tmp_path):
 
     both = ours(chat(slow, fast)).to_transformers()
     assert both["video_second_per_grid"].tolist() == pytest.approx([2.0, 0.4])
+
+
+def test_phi4_sees_with_its_lora_and_reads_text_without(tmp_path):
+    source, model, processor = built(phi4_multimodal)
+    folder = shutil.copytree(source.name, tmp_path / "phi4")
+    torch.manual_seed(0)
+    lora = peft.LoraConfig(target_modules=["qkv_proj", "o_proj"], lora_alpha=64, init_lora_weights=False)
+    tuned = peft.get_peft_model(copy.deepcopy(model), lora).eval()
+    tuned.save_pretrained(folder / "vision-lora")
+    chats, config = [CONVERSATIONS[0], chat("Hi"), CONVERSATIONS[0]], GenerationConfig(max_new_tokens=8)
+    picture, text = (reference_tensors(processor, messages) for messages in chats[:2])
+    seen, read = reference_tokens(tuned, picture), reference_tokens(model, text)
+    assert seen != reference_tokens(model, picture) and read != reference_tokens(tuned, text)
+
+    with Engine.from_pretrained(folder, "cpu") as engine:
+        assert [result.token_ids for result in engine.generate(chats, config)] == [seen, read, seen]
+    with Engine(model, engine.processor) as engine:
+        refused, answered = engine.generate(chats[:2], config)
+    assert "vision-lora" in str(refused.error) and answered.token_ids == read
 
 
 def test_audio_is_refused():

@@ -172,12 +172,16 @@ def test_a_peft_model_answers_with_the_adapter_that_is_switched_to(checkpoint, n
         return output[0, len(inputs) :].tolist()
 
     expected = {adapter: stock_tokens(adapter) for adapter in ("one", "two")}
+    with model.disable_adapter():
+        plain = model.generate(**inputs.to_transformers(), max_new_tokens=5, do_sample=False)
+    plain = plain[0, len(inputs) :].tolist()
     assert expected["one"] != expected["two"]
     with Engine(model, processor(name)) as engine:
         for adapter in ("one", "two", "one"):
             model.set_adapter(adapter)
-            engine.clear_caches()
             assert engine.generate([inputs], SHORT)[0].token_ids == expected[adapter]
+        with model.disable_adapter():
+            assert engine.generate([inputs], SHORT)[0].token_ids == plain
         assert engine.info.backend == "paged"
     assert stock_tokens("two") == expected["two"]
 
@@ -192,6 +196,7 @@ def test_a_tower_that_overflows_float16_runs_in_float32():
     inputs, weight = prompts(QWEN)[1], "model.visual.blocks.0.mlp.down_proj.weight"
     half, full = (scaled_engine(dtype, weight, 6e4) for dtype in (torch.float16, torch.float32))
     adapter = half._backend.adapter
+    before = answer(half, chat("Say something."), max_new_tokens=8).token_ids
     with torch.inference_mode():
         assert not adapter.encode(inputs.items).isfinite().all()
     ours, exact = (
@@ -199,6 +204,7 @@ def test_a_tower_that_overflows_float16_runs_in_float32():
     )
     assert (ours.token_id, ours.logprob) == (exact.token_id, pytest.approx(exact.logprob, abs=0.1))
     assert {weight.dtype for weight in adapter.model.parameters()} == {torch.float16}
+    assert answer(half, chat("Say something."), max_new_tokens=8).token_ids == before
 
 
 @pytest.mark.parametrize(

@@ -14,9 +14,11 @@ from mmproc.batch.job_options import JobOptions
 from mmproc.batch.workers.answering import Backend, Outcome
 from mmproc.batch.workers.preparing import Packed, Prepared, RowPacker
 from mmproc.checkpoint.hub import HUB_OPTIONS
+from mmproc.checkpoint.location import Location
 from mmproc.errors import BatchError, DeviceError, MMProcError, OptionWarning
 from mmproc.generation.config.generation_config import GenerationConfig
 from mmproc.generation.config.resolve import checkpoint_defaults, resolve
+from mmproc.generation.picture_adapter import picture_adapter, pictures_refused
 from mmproc.inputs import require_family
 from mmproc.interop.vllm.answers import Interpreter, Question
 from mmproc.interop.vllm.checked import why_unchecked
@@ -39,11 +41,15 @@ class PicturePacker:
     """Prepares a row for vLLM's own processor."""
 
     processor: MultiModalProcessor
+    missing_adapter: Location | None
+    """The LoRA without which the model cannot see. vLLM is given none."""
 
     def __call__(
         self, request: ChatRequest, config: GenerationConfig, call_options: Mapping[str, Any]
     ) -> Prepared:
         chat = with_pictures(self.processor, request.messages, **call_options)
+        if self.missing_adapter and chat.pictures:
+            raise pictures_refused(self.missing_adapter)
         prompt = PicturePrompt.of(chat, self.processor.tokenizer)
         return Prepared(chat.num_tokens, config, packed=Packed(prompt.to_bytes(), chat.changes))
 
@@ -63,7 +69,7 @@ class VllmBackend(Backend):
         if reason is None:
             return None
         warn_of_ordinary_route(reason)
-        return PicturePacker(processor)
+        return PicturePacker(processor, picture_adapter(checkpoint))
 
     @classmethod
     def digested(cls, options: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -15,13 +15,18 @@ def use_attention(config: Any, name: str, function: Callable[..., Any]) -> None:
     from transformers import AttentionInterface
 
     AttentionInterface.register(name, function)
-    config._attn_implementation = name
+    set_attention(config, name)
 
 
 def attention_of(config: Any) -> str | None:
     """The name of the attention function that the layers with this config call."""
     name: str | None = config._attn_implementation
     return name
+
+
+def set_attention(config: Any, name: str) -> None:
+    """Choose one of transformers' attention functions for this config, and for no other of the model's."""
+    config._attn_implementation = name
 
 
 def replace_attention(config: Any, name: str, function: Callable[..., Any], undo: ExitStack) -> None:
@@ -39,6 +44,21 @@ def children_of(module: Any) -> dict[str, Any]:
 def tensors_of(module: Any) -> list[dict[str, Tensor | None]]:
     """A module's own tables of its parameters and its buffers, which also show later changes."""
     return [module._parameters, module._buffers]
+
+
+def weights_of(module: Any) -> list[tuple[dict[str, Any], str]]:
+    """The table and the name of each of a module's own saved tensors. Others, such as RoPE's, are derived."""
+    return [
+        (table, name)
+        for table in tensors_of(module)
+        for name, tensor in table.items()
+        if tensor is not None and name not in module._non_persistent_buffers_set
+    ]
+
+
+def versions_of(tensors: list[Tensor]) -> list[int]:
+    """How often each tensor has been changed in place."""
+    return [tensor._version for tensor in tensors]
 
 
 def hooks_of(module: Any) -> list[dict[int, Any]]:

@@ -49,6 +49,8 @@ def _padded(weight: nn.Parameter, *padding: int) -> nn.Parameter:
 
 
 SWAPS: dict[str, Callable[[Any], Swap | None]] = {"fused_norms": _fused_norm, "aligned_mlps": _aligned_mlp}
+SWAPS_THAT_COPY = {"aligned_mlps"}
+"""An optimiser would go on changing the originals, and a state dict would not fit the copies."""
 
 
 def swap_layers(adapter: ModelAdapter, kind: str, undo: ExitStack) -> bool:

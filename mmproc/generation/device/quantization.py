@@ -29,8 +29,8 @@ class Int8Linear(nn.Linear):
 def quantize(model: Any, undo: ExitStack) -> None:
     """Turn the linear layers of the decoder and the head into `Int8Linear`, in place.
 
-    `undo` keeps the old weights, to put them back. The vision tower stays as it is: its time goes to
-    arithmetic, not to reading weights.
+    The float weights stay among the model's parameters, for `undo` and `requantize`. The vision tower
+    stays as it is: its time goes to arithmetic, not to reading weights.
     """
     if getattr(model.config, "quantization_config", None):
         raise OptionError("quantization='int8' cannot apply to a checkpoint that is already quantised")
@@ -41,6 +41,22 @@ def quantize(model: Any, undo: ExitStack) -> None:
         chooses_experts = name.endswith("gate") or "router" in name  # small, and rounding would reroute
         if type(layer) is nn.Linear and not chooses_experts:
             _quantize_layer(layer, undo)
+
+
+def free_float_weights(model: nn.Module) -> None:
+    """After `quantize`, for a model that is never trained or given back."""
+    for layer in model.modules():
+        if isinstance(layer, Int8Linear):
+            layer.register_parameter("weight", None)
+
+
+def requantize(model: nn.Module) -> None:
+    """Round the float weights again after they changed. The codes keep their addresses."""
+    for layer in model.modules():
+        if isinstance(layer, Int8Linear) and (weight := _float_weight(layer)) is not None:
+            codes, scales = _rounded(weight)
+            layer.codes.copy_(codes)
+            layer.scales.copy_(scales)
 
 
 def unpack_weights(model: Any) -> None:
@@ -55,19 +71,26 @@ def is_quantized(model: nn.Module) -> bool:
     return any(isinstance(layer, Int8Linear) for layer in model.modules())
 
 
-def _quantize_layer(layer: Any, undo: ExitStack) -> None:
-    weight = layer.weight
+def _float_weight(layer: Int8Linear) -> Tensor | None:
+    return dict(layer.named_parameters(recurse=False)).get("weight")
+
+
+def _rounded(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """The codes and the scales."""
     values = weight.detach().float()
     scales = values.abs().amax(1).clamp_(min=1e-30) / 127
-    codes = (values / scales[:, None]).round_().to(torch.int8).contiguous()
+    return (values / scales[:, None]).round_().to(torch.int8).contiguous(), scales
+
+
+def _quantize_layer(layer: Any, undo: ExitStack) -> None:
+    codes, scales = _rounded(layer.weight)
     layer.register_buffer("codes", codes, persistent=False)
     layer.register_buffer("scales", scales, persistent=False)
-    layer.float_type, layer.weight = weight.dtype, None
+    layer.float_type = layer.weight.dtype
     layer.__class__ = Int8Linear  # the layer stays the same object, so all who hold it see the change
-    undo.callback(_restore_layer, layer, weight)
+    undo.callback(_restore_layer, layer)
 
 
-def _restore_layer(layer: Any, weight: nn.Parameter) -> None:
+def _restore_layer(layer: Any) -> None:
     layer.__class__ = nn.Linear
-    layer.weight = weight
     del layer.codes, layer.scales, layer.float_type

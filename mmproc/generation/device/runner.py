@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -19,10 +19,12 @@ from mmproc.generation.device.fast_paths import install_fast_paths
 from mmproc.generation.device.graphs import DecodeGraphs
 from mmproc.generation.device.memory import DecoderMemory, MemoryLayout
 from mmproc.generation.device.packing import PackedStep, PackedTokens, one_token, pack
+from mmproc.generation.device.quantization import requantize
 from mmproc.generation.device.sampling import choose
 from mmproc.generation.device.takeover import take_over
 from mmproc.generation.device.threads import ThreadBudget
 from mmproc.generation.device.vision import VisionCache
+from mmproc.generation.device.weights import WeightWatch
 from mmproc.generation.engine_options import EngineOptions
 from mmproc.generation.scheduling.capacity import Capacity
 from mmproc.generation.scheduling.plan import StepPlan
@@ -37,8 +39,13 @@ _VISION_ITEMS = 1024  # or small items that never come again would grow the cach
 class Runner:
     """Computes planned steps. It owns all that the engine keeps on the device: state and vision features."""
 
-    def __init__(self, adapter: ModelAdapter, options: EngineOptions, context_length: int) -> None:
+    def __init__(
+        self, adapter: ModelAdapter, options: EngineOptions, context_length: int, may_change: bool
+    ) -> None:
+        """`may_change` says that the caller holds the model, and may change it between steps."""
         self.adapter = adapter
+        self._context_length = context_length
+        self._form, self._is_misfit = _form(adapter), False
         on_gpu = adapter.device.type == "cuda"
         defaults = sizing.GPU if on_gpu else sizing.CPU
         self.max_seqs = options.max_num_seqs or defaults.max_seqs
@@ -50,7 +57,7 @@ class Runner:
             take_over(adapter, undo)
             layout = MemoryLayout(adapter)
             _try_one_token(adapter, layout)
-            self.attention, self.accelerations = install_fast_paths(adapter, options, undo)
+            self.attention, self.accelerations = install_fast_paths(adapter, options, undo, may_change)
             free = free_memory(adapter.device)
             if options.vision_cache_bytes is None:
                 self.vision = VisionCache(adapter, min(free // 16, defaults.max_vision_bytes), _VISION_ITEMS)
@@ -64,12 +71,28 @@ class Runner:
                 self.capacity = sizer.at_most(max(defaults.max_kv_tokens, context_length))
             self.memory = self._allocate(layout)
             if on_gpu and self.attention is not accelerate.PORTABLE:
-                self._capture(context_length)
+                self._capture()
+            self.watch = WeightWatch(adapter.model) if may_change else None
             self._undo = undo.pop_all()
+
+    def take_new_weights(self) -> None:
+        """Make anew what was derived from the model's weights, but for the caches."""
+        if self.watch is None:
+            return
+        self._is_misfit = _form(self.adapter) != self._form
+        if not self._is_misfit:
+            with self._inference():
+                requantize(self.adapter.model)
+                if self.graphs and self.watch.has_new_layout():  # a graph holds addresses and kernels
+                    self.graphs = None
+                    self.accelerations.remove("cuda_graphs")
+                    with WeightWatch(self.adapter.model).in_eval_mode():
+                        self._capture()
+        self.watch = WeightWatch(self.adapter.model)
 
     def close(self) -> None:
         """Free the device's memory, and give the model back as it was."""
-        self.graphs = None
+        self.graphs = self.watch = None
         self.memory.free()
         self._undo.close()
 
@@ -85,12 +108,12 @@ class Runner:
                 "give a smaller kv_cache_tokens"
             ) from None
 
-    def _capture(self, context_length: int) -> None:
+    def _capture(self) -> None:
         """Windows, recurrent state and a RoPE that reads its positions need the host in every step."""
         kv = self.memory.plain_kv
         if kv is None or self.adapter.rope_limit:
             return
-        max_pages = -(-context_length // self.attention.page_size)
+        max_pages = -(-self._context_length // self.attention.page_size)
         graphs = DecodeGraphs(self.adapter, kv, self.attention.kernel, self.max_seqs, max_pages)
         if accelerate.passes("CUDA graph capture", graphs.capture):
             self.graphs = graphs
@@ -110,7 +133,12 @@ class Runner:
 
     def run(self, plan: StepPlan) -> list[list[Choice]]:
         """The choices for each live sequence of `plan.ready`, in order."""
-        with self._inference():
+        if self._is_misfit:
+            raise GenerationError(
+                "the model's device, type, vocabulary or decoder has changed; "
+                "close the engine and make another"
+            )
+        with self._inference(), self.watch.in_eval_mode() if self.watch else nullcontext():
             self.memory.copy_pages(plan)
             packed = pack(plan, self.capacity.page_size, self.capacity.window)
             hidden = self._forward(packed, self.vision.media(plan.chunks))
@@ -136,8 +164,21 @@ class Runner:
         if self.graphs and is_plain_decode and len(packed.lengths) <= self.max_seqs:
             return self.graphs.run(packed)
         tokens = PackedTokens(upload(packed.tokens.array, device))
-        arguments["step"] = self.memory.step(packed, tokens)
-        return adapter.decode(tokens.ids, tokens.positions, media, arguments)
+        arguments["step"] = step = self.memory.step(packed, tokens)
+        hidden = adapter.decode(tokens.ids, tokens.positions, media, arguments)
+        if len(step.layers_run) < adapter.num_layers:  # the step's requests have attended to each other
+            raise GenerationError(
+                "the decoder's attention has been replaced, as by set_attn_implementation; "
+                "close this engine and make another"
+            )
+        return hidden
+
+
+def _form(adapter: ModelAdapter) -> tuple[Any, ...]:
+    """What an engine's memory and settings are made for, and so cannot follow."""
+    model = adapter.model
+    embeddings = model.get_input_embeddings().weight
+    return model.device, embeddings.dtype, embeddings.shape, model.get_decoder()
 
 
 def _try_one_token(adapter: ModelAdapter, layout: MemoryLayout) -> None:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from mmproc.cache.lru import Lru
 from mmproc.errors import GenerationError, RequestError
 from mmproc.generation.decoding.request import EngineRequest
+from mmproc.generation.device.internals import attention_of, set_attention
 from mmproc.generation.scheduling.plan import Chunk
 from mmproc.inputs import Ints, MediaItem
 from mmproc.models import Media, ModelAdapter
@@ -133,5 +134,7 @@ def _with_float32_tower(adapter: ModelAdapter) -> ModelAdapter:
             copies[id(tensor)] = nn.Parameter(wide, False) if isinstance(tensor, nn.Parameter) else wide
     twin = copy.deepcopy(adapter, copies)
     twin.dtype = torch.float32
-    twin.model.set_attn_implementation({"vision_config": "sdpa"})  # the packed kernel is for half precision
+    # The packed kernel is for half precision. `set_attn_implementation` would reset the shared decoder too.
+    if config := getattr(twin.model.config, "vision_config", None):
+        set_attention(config, "eager" if attention_of(config) == "eager" else "sdpa")
     return twin

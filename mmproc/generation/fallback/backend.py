@@ -17,10 +17,12 @@ from mmproc.generation.decoding.prompt import PromptTable
 from mmproc.generation.decoding.request import EngineRequest
 from mmproc.generation.device.devices import is_out_of_memory
 from mmproc.generation.device.faults import device_fault
-from mmproc.generation.device.quantization import quantize
+from mmproc.generation.device.quantization import quantize, requantize
+from mmproc.generation.device.weights import WeightWatch, is_adapter_layer
 from mmproc.generation.engine_options import EngineOptions
 from mmproc.generation.failures import as_mmproc_error, failed_output
 from mmproc.generation.fallback.run import Run
+from mmproc.generation.picture_adapter import ADAPTER_NAME, picture_adapter, pictures_refused
 from mmproc.generation.results import StepOutput
 from mmproc.inputs import ModelInputs
 from mmproc.processing.processor import MultiModalProcessor
@@ -63,12 +65,20 @@ class TransformersBackend(Backend[Run]):
             if module.training:
                 self._undo.callback(setattr, module, "training", True)
         model.eval()
+        self._watch = WeightWatch(model)
+
+        layers: list[Any] = [module for module in model.modules() if is_adapter_layer(module)]
+        self._picture_layers: list[Any] = [layer for layer in layers if ADAPTER_NAME in layer.active_adapters]
+        # A caller who has put adapters in the model chooses among them.
+        self._missing_adapter = None if layers else picture_adapter(processor.checkpoint)
 
     def prepare(
         self, request_id: Hashable, inputs: ModelInputs, config: GenerationConfig, max_new_tokens: int
     ) -> Run:
         if config.decode_strategy == "beam_search":
             raise OptionError(f"num_beams={config.num_beams} cannot apply: {_REASON}; set num_beams=1")
+        if self._missing_adapter and inputs.token_type_ids.any():
+            raise pictures_refused(self._missing_adapter)
         width = num_sequences(config)
         if width > self._max_seqs:
             raise OptionError(
@@ -98,7 +108,10 @@ class TransformersBackend(Backend[Run]):
         if not self._runs:
             return
         run = self._runs[0]
-        outcome = run.step()
+        if not run.has_started:
+            self._set_up(run)
+        with self._watch.in_eval_mode():
+            outcome = run.step()
         if isinstance(outcome, Exception):
             outcome = failed_output(run.id, self._refusal(outcome))
         if outcome is not None:
@@ -107,6 +120,17 @@ class TransformersBackend(Backend[Run]):
             self.abort(run)
         else:
             run.acknowledge()
+
+    def _set_up(self, run: Run) -> None:
+        """Nothing is cached from one request to the next, so only int8 codes can be out of date."""
+        for layer in self._picture_layers:
+            layer.enable_adapters(run.has_pictures)
+        if self._watch.has_changed(compare_values=True):
+            self.clear_caches()
+
+    def clear_caches(self) -> None:
+        requantize(self._model)
+        self._watch = WeightWatch(self._model)
 
     def _refusal(self, error: Exception) -> MMProcError:
         """The request's own failure. A fault of the device is raised."""

@@ -55,13 +55,21 @@ class Run:
         self._outcome: Outcome = None
         self._thread = threading.Thread(target=self._work, name="mmproc-generate", daemon=True)
 
+    @property
+    def has_started(self) -> bool:
+        return self._thread.ident is not None
+
+    @property
+    def has_pictures(self) -> bool:
+        return bool(self._inputs.token_type_ids.any())
+
     def step(self) -> Outcome:
         """Compute the next token, and return what is new or what went wrong.
 
         Until `acknowledge` is called, a further call returns the same outcome.
         """
         with self._changed:
-            if self._thread.ident is None:
+            if not self.has_started:
                 self._request.wants_events = self.wants_events
                 self._thread.start()
             elif self._is_acknowledged:
@@ -75,7 +83,7 @@ class Run:
 
     def end(self) -> None:
         """Leave `generate`, which frees its cache. It returns when the model is free for another request."""
-        if self._thread.ident is None:
+        if not self.has_started:
             return
         with self._changed:
             self._is_cancelled = True
