@@ -17,6 +17,9 @@ SampleRange = tuple[float, float]  # the samples that stand for black and for wh
 
 _CHANNELS = (1, 3, 4)
 _STRIP_SAMPLES = 1 << 18
+_BLACK, _GREY = (0, 0, 0), (128, 128, 128)
+_LIGHT = 224  # a level that hardly shows on white
+_COVERING = 64  # an alpha that shows
 
 
 def size_of(pixels: NDArray[Any]) -> Size:
@@ -101,6 +104,38 @@ def to_rgb(pixels: Pixels, background: Colour = WHITE) -> Pixels:
     out = np.empty((*pixels.shape[:2], 3), np.uint8)
     _pixels.flatten(pixels, out, background)
     return out
+
+
+def laid_on(pixels: Pixels, background: Colour | None) -> Pixels:
+    """As `to_rgb`. With no `background` it is white, or a darker one if white would hide the picture."""
+    on_background = to_rgb(pixels, background or WHITE)
+    if background is not None or pixels.shape[2] not in (2, 4):
+        return on_background
+    alpha = pixels[..., -1]
+    if alpha.min() >= _COVERING:
+        return on_background
+    if on_background.min() >= _LIGHT:
+        on_black = to_rgb(pixels, _BLACK)
+        return on_black if on_black.max() >= _COVERING else on_background
+    return to_rgb(pixels, _GREY) if _has_white_shapes(on_background, alpha >= _COVERING) else on_background
+
+
+def _has_white_shapes(on_white: Pixels, covered: NDArray[np.bool_]) -> bool:
+    """Whether white makes much of the outline against the transparent ground, as a logo's lettering does.
+
+    A white page with rounded corners has too little ground, and a cut-out with a pale fringe too little
+    white. Grey then shows both the white and the dark parts.
+    """
+    count = np.count_nonzero
+    if count(covered) > 0.9 * covered.size:
+        return False
+    red, green, blue = np.moveaxis(on_white, -1, 0)
+    white = covered & (np.minimum(np.minimum(red, green), blue) >= _LIGHT)
+    inside = covered[1:-1, 1:-1]
+    surrounded = covered[:-2, 1:-1] & covered[2:, 1:-1] & covered[1:-1, :-2] & covered[1:-1, 2:]
+    outline = inside & ~surrounded
+    # A dark shape's soft edge is pale on white too, but `_COVERING` keeps it darker than `_LIGHT`.
+    return count(white) > 0.02 * count(covered) and count(outline & white[1:-1, 1:-1]) > 0.2 * count(outline)
 
 
 def stretch(pixels: Pixels, size: Size) -> Pixels:

@@ -18,7 +18,7 @@ from mmproc.errors import MediaWarning, OptionError, located
 from mmproc.frames import Clip, Frames
 from mmproc.limits import Limits
 from mmproc.media.arrays import Pixels
-from mmproc.media.decode_options import WHITE, DecodeOptions
+from mmproc.media.decode_options import DecodeOptions
 from mmproc.media.images.reader import open_image
 from mmproc.media.sources.policy import MediaPolicy
 from mmproc.media.sources.resolve import open_source
@@ -26,13 +26,6 @@ from mmproc.media.video.reader import open_video
 
 _FINITE = sys.float_info.max
 _ADVICE = "take fewer with fps or num_frames"
-
-
-class _NotChosen(int):
-    """A default page, told apart from the same number given on purpose."""
-
-
-_FIRST_PAGE = _NotChosen(0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,10 +53,10 @@ class Video:
 def load_image(
     source: Any,
     *,
-    page: int = _FIRST_PAGE,
+    page: int | None = None,
     dpi: float | None = None,
-    background: Any = WHITE,
-    apply_color_profile: bool = False,
+    background: Any = None,
+    apply_color_profile: bool | None = None,
     allow_damaged: bool = False,
     media_policy: MediaPolicy | None = None,
     limits: Limits | None = None,
@@ -71,17 +64,20 @@ def load_image(
     """Decode an image as a viewer shows it: upright RGB, (H, W, 3) uint8.
 
     `source` is a path, URL, bytes, file object, PIL image or array. `page` counts from 0 in a file of
-    several pictures, and a PDF's page is drawn at `dpi`, by default 200. Transparency is laid on
-    `background`, an (r, g, b) or a CSS colour. With `allow_damaged`, a damaged file gives what it still
-    holds, and a `MediaWarning`.
+    several pictures, and a PDF or TIFF of several pages needs it. A PDF's page is drawn at `dpi`, by default
+    200. Transparency is laid on `background`, an (r, g, b) or a CSS colour: by default white, unless that
+    hides the picture. With `allow_damaged`, a damaged file gives what it still holds, and a `MediaWarning`.
     """
     options = DecodeOptions(background, apply_color_profile, allow_damaged=allow_damaged)
     limits = checks.instance_or_default("limits", limits, Limits)
     policy = checks.instance_or_default("media_policy", media_policy, MediaPolicy)
     with open_source(source, policy, limits, "image") as opened:
-        reader = open_image(opened, options, limits, None if page is _FIRST_PAGE else page, dpi)
+        reader = open_image(opened, options, limits, page, dpi)
         with located(opened.name):
-            limits.check("max_decoded_bytes", 3 * reader.size[0] * reader.size[1], "too many decoded bytes")
+            width, height = reader.size
+            limits.check(
+                "max_decoded_bytes", 3 * width * height, f"too many decoded bytes in {width}x{height}"
+            )
         pixels = reader.decode()
     _warn_of_losses(opened.name, reader.losses)
     return pixels
@@ -95,8 +91,8 @@ def load_video(
     start_time: float | None = None,
     end_time: float | None = None,
     timestamps: Sequence[float] | None = None,
-    background: Any = WHITE,
-    apply_color_profile: bool = False,
+    background: Any = None,
+    apply_color_profile: bool | None = None,
     video_backend: str = "pyav",
     allow_damaged: bool = False,
     media_policy: MediaPolicy | None = None,

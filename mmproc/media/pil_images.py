@@ -53,6 +53,11 @@ def size_and_orientation(image: Image.Image) -> tuple[Size, int]:
     return image.size, find_orientation(image.info.get("exif"), xmp)
 
 
+def profile_and_alpha(image: Image.Image) -> tuple[bytes | None, bool]:
+    """Its ICC profile, and whether some of it may be transparent."""
+    return image.info.get("icc_profile"), image.has_transparency_data
+
+
 def stored_tiff_size(tiff: Any) -> Size:
     """A TIFF's size before it is turned upright."""
     return tiff.tag_v2[TiffTag.WIDTH], tiff.tag_v2[TiffTag.HEIGHT]

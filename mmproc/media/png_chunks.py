@@ -75,15 +75,22 @@ class PngMetadata(NamedTuple):
 
     orientation: int
     hdr: Hdr | None
+    profile: bytes | None
+    has_transparent_colour: bool
 
 
 def png_metadata(file: BinaryIO, *, allow_damaged: bool = False) -> PngMetadata:
     """The orientation is in EXIF or XMP, which may lie before or behind the pixels."""
-    exif = xmp = hdr = None
+    exif = xmp = hdr = profile = None
+    has_transparent_colour = False
     with suppress(DecodeError) if allow_damaged else nullcontext():
         for kind, length in walk_chunks(file, skip_pixels=True):
             if kind == b"cICP" and length == 4:
                 hdr = Hdr.from_tags(*file.read(2))
+            elif kind == b"iCCP":
+                profile = colour_profile(file.read(min(length, _MAX_METADATA)))
+            elif kind == b"tRNS":
+                has_transparent_colour = True
             elif kind == b"eXIf":
                 exif = file.read(min(length, _MAX_METADATA))
             elif kind in (b"tEXt", b"zTXt", b"iTXt"):
@@ -93,7 +100,7 @@ def png_metadata(file: BinaryIO, *, allow_damaged: bool = False) -> PngMetadata:
                         xmp = _unpack_text(kind, text)
                     elif key in (b"Raw profile type exif", b"Raw profile type APP1") and not exif:
                         exif = _from_hex_dump(_unpack_text(kind, text))
-    return PngMetadata(find_orientation(exif, xmp), hdr)
+    return PngMetadata(find_orientation(exif, xmp), hdr, profile, has_transparent_colour)
 
 
 def colour_profile(body: bytes) -> bytes | None:

@@ -8,21 +8,30 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from transformers.video_utils import VideoMetadata
 
 from mmproc.errors import OptionError
 from mmproc.frames import Clip
 from mmproc.interop.auto.tensors import as_tensor, in_torch_threads
 from mmproc.limits import Limits
-from mmproc.media import DecodeOptions, MediaPolicy, load_image, open_source, open_video
+from mmproc.media import DecodeOptions, MediaPolicy, load_image, open_image, open_source, open_video
+from mmproc.media.sources.pil import PillowSource
 
 # transformers waits for a download however long it takes.
 _LIMITS = Limits(max_download_bytes=math.inf, max_download_seconds=math.inf, max_decode_seconds=math.inf)
 
 
 def read_image(source: Any) -> torch.Tensor:
-    """(3, H, W) uint8, as a viewer shows it."""
-    return as_tensor(load_image(source, limits=_LIMITS))
+    """(3, H, W) uint8, as a viewer shows it.
+
+    A PIL image is not turned, as in transformers: a script that has turned it may have left its tag.
+    """
+    if not isinstance(source, Image.Image):
+        return as_tensor(load_image(source, limits=_LIMITS))
+    as_it_lies = PillowSource(source)
+    as_it_lies.orientation = 1
+    return as_tensor(open_image(as_it_lies, DecodeOptions(), _LIMITS).decode())
 
 
 def read_named_images(images: Any) -> Any:

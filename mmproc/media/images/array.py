@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from mmproc.media.arrays import Pixels, Size, channels_last, size_of, to_8_bits, to_rgb
+from mmproc.media.arrays import Pixels, Size, channels_last, laid_on, size_of, to_8_bits
 from mmproc.media.decode_options import DecodeOptions
 from mmproc.media.images.base import Picture
 from mmproc.media.sources.memory import ArraySource
@@ -14,6 +14,7 @@ class ArrayPicture(Picture):
     def __init__(self, source: ArraySource) -> None:
         self._samples = channels_last(source.array)
         self.size = size_of(self._samples)
+        self.has_alpha = self._samples.shape[2] in (2, 4)
 
     def decode(self, options: DecodeOptions, at_least: Size | None) -> Pixels:
-        return to_rgb(to_8_bits(self._samples), options.background)
+        return laid_on(to_8_bits(self._samples), options.background)

@@ -24,6 +24,10 @@ class Picture(ABC):
     """A pixel's width over its height."""
     hdr: Hdr | None = None
     """How its colours are coded, if `decode` tone-maps them."""
+    profile: bytes | None = None
+    """Its ICC profile."""
+    has_alpha = False
+    """Whether some of it may be transparent."""
     page_count = 1
     """Of the file, if it is a PDF or a TIFF."""
     is_drawn = False
@@ -31,7 +35,7 @@ class Picture(ABC):
     treatments: Sequence[str] = ()
     """What else `decode` does beyond plain decoding, in words that go into the cache key."""
     losses: Sequence[str] = ()
-    """The damage that its headers show, where that is allowed."""
+    """The damage that its headers show, and that `decode` has drawn around, where that is allowed."""
 
     @abstractmethod
     def decode(self, options: DecodeOptions, at_least: Size | None) -> Pixels:

@@ -7,9 +7,10 @@ import io
 import numpy as np
 from PIL import Image
 
-from mmproc.media.arrays import Pixels, to_8_bits, to_rgb
+from mmproc.media.arrays import Pixels, laid_on, to_8_bits
 from mmproc.media.decode_options import DecodeOptions
 from mmproc.media.hdr import Hdr
+from mmproc.media.images.profiles import is_applied
 from mmproc.media.pil_images import stated_sample_range, strips
 
 # The mode that a profile describes, by the image's mode. For the others it is RGB.
@@ -18,21 +19,20 @@ _PROFILE_MODES = {"1": "L", "L": "L", "LA": "L", "CMYK": "CMYK"}
 
 def to_pixels(image: Image.Image, options: DecodeOptions, hdr: Hdr | None = None) -> Pixels:
     """New (H, W, 3) uint8 pixels. The image is left as it was."""
-    profile = image.info.get("icc_profile") if options.apply_color_profile else None
+    profile = image.info.get("icc_profile")
     if image.mode == "F" or image.mode.startswith("I"):
         image = _from_deep_grey(image)
     elif image.mode == "La":
         image = image.convert("LA")
     if hdr:
         image = _tone_mapped(image, hdr)
-    elif profile:
+    elif profile and is_applied(profile, options):
         image = _to_srgb(image, profile)
     mode = "RGBA" if image.has_transparency_data else "RGB"
-    out = np.empty((image.height, image.width, 3), np.uint8)
+    out = np.empty((image.height, image.width, len(mode)), np.uint8)
     for top, strip in strips(image):
-        pixels = np.asarray(strip if strip.mode == mode else strip.convert(mode))
-        out[top : top + strip.height] = pixels if mode == "RGB" else to_rgb(pixels, options.background)
-    return out
+        out[top : top + strip.height] = np.asarray(strip if strip.mode == mode else strip.convert(mode))
+    return out if mode == "RGB" else laid_on(out, options.background)
 
 
 def _from_deep_grey(image: Image.Image) -> Image.Image:

@@ -16,7 +16,7 @@ from PIL import Image
 
 from mmproc.errors import DecodeError, MissingDependencyError
 from mmproc.limits import Limits
-from mmproc.media.arrays import Pixels, Size, to_8_bits, to_rgb
+from mmproc.media.arrays import Pixels, Size, laid_on, to_8_bits
 from mmproc.media.decode_options import DecodeOptions
 from mmproc.media.documents.tiff_pages import Directory
 from mmproc.media.images.base import Picture
@@ -49,6 +49,8 @@ class DeepTiffPicture(Picture):
             decoded_bytes = max(header.nbytes, math.prod(header.chunks))  # a tile may outgrow the picture
             limits.check("max_decoded_bytes", decoded_bytes, "too many decoded bytes")
             self.pixel_aspect = pixel_aspect(*header.resolution)
+            self.profile = header.iccprofile
+            self.has_alpha = bool(header.extrasamples)
             self._photometric = header.photometric
             if TiffTag.PHOTOMETRIC not in header.tags:
                 self._photometric = _implied_photometric(header)
@@ -75,7 +77,7 @@ class DeepTiffPicture(Picture):
         image = Image.frombytes(_MODES[self._photometric], self.size, colour.tobytes())
         image.info["icc_profile"] = profile
         rgb = to_pixels(image, options)
-        return rgb if alpha is None else to_rgb(np.dstack([rgb, alpha]), options.background)
+        return rgb if alpha is None else laid_on(np.dstack([rgb, alpha]), options.background)
 
     def _read_samples(self, page: Any) -> NDArray[Any]:
         """(H, W, C), whether the file interleaves its channels or keeps them in planes."""

@@ -14,8 +14,9 @@ from mmproc.errors import DecodeError
 from mmproc.limits import Limits
 from mmproc.media.arrays import Pixels, Size
 from mmproc.media.decode_options import DecodeOptions
-from mmproc.media.failures import is_lack_of_memory
 from mmproc.media.images.base import Picture
+from mmproc.media.images.profiles import is_applied
+from mmproc.media.libjpeg import END, SMALLEST, decode_jpeg
 from mmproc.media.orientation import find_orientation
 from mmproc.media.sources.base import Encoded
 
@@ -23,15 +24,11 @@ _APP1, _APP2, _START_OF_SCAN = 0xE1, 0xE2, 0xDA
 _FRAME_HEADERS = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _PROGRESSIVE = {0xC2, 0xCA}
 _HUFFMAN = {0xC0, 0xC1, 0xC2}
-_END = b"\xff\xd9"
 _MARKER = re.compile(rb"\xff(?P<marker>[\xc0-\xcf\xda-\xfe])(?P<length>..)", re.DOTALL)
 _WINDOW_BYTES = 256
-_SMALLEST = (1, 1)  # to decode at, where only errors matter
 _MAX_SEGMENTS = 20_000
 _MAX_SCANS = 500  # encoders write about ten, and each is a pass over all the pixels
 _CUT_SHORT = "the JPEG is truncated: its data ends early"
-# libjpeg's warnings that mean lost pixels. Its others are about quirks that every viewer forgives.
-_LOST_PIXELS = re.compile("premature end|bad huffman|bad arithmetic|instead of RST", re.IGNORECASE)
 
 
 @dataclass
@@ -43,7 +40,7 @@ class _Header:
     coding: int = 0
     """The marker of the frame header, which names how the pixels are coded."""
     orientation: int = 1
-    has_profile: bool = False
+    profile: bytes = b""
 
 
 class JpegPicture(Picture):
@@ -54,6 +51,7 @@ class JpegPicture(Picture):
         self._header = _read_header(file)
         self.size = self._header.size
         self.orientation = self._header.orientation
+        self.profile = self._header.profile
         limits.check_pixels(*self.size)
         self._first_scan = file.tell()
         self._has_end = _has_end(file, source.size)
@@ -74,16 +72,16 @@ class JpegPicture(Picture):
         """Some cameras leave the end marker out, and then only decoding tells."""
         if self._header.coding in _PROGRESSIVE:  # it would decode with whole scans missing
             return False
-        return _decode(self._source.read() + _END, "GRAY", _SMALLEST) is not None
+        return decode_jpeg(self._source.read() + END, "GRAY", SMALLEST) is not None
 
     def decode(self, options: DecodeOptions, at_least: Size | None) -> Pixels:
         data = self._read()
         is_cmyk = self._header.components == 4
-        if is_cmyk or (self._header.has_profile and options.apply_color_profile):
+        if is_cmyk or is_applied(self.profile, options):
             # Pillow must convert the colours, but it hides lost pixels. This raises if there are any.
-            _decode(data, "CMYK" if is_cmyk else "GRAY", _SMALLEST)
+            decode_jpeg(data, "CMYK" if is_cmyk else "GRAY", SMALLEST)
         else:
-            pixels = _decode(data, "RGB", self._reduced_size(at_least) if at_least else None)
+            pixels = decode_jpeg(data, "RGB", self._reduced_size(at_least) if at_least else None)
             if pixels is not None:
                 return pixels
         from mmproc.media.images.pillow import decode_with_pillow
@@ -98,13 +96,13 @@ class JpegPicture(Picture):
     def _read(self) -> bytes:
         data = self._source.read()
         if not self._has_end:
-            data += _END
+            data += END
         if self._header.coding in _PROGRESSIVE:
             self._check_scan_count(data)
         return data
 
     def _check_scan_count(self, data: bytes) -> None:
-        scans = data.count(b"\xff\xda", self._first_scan, data.find(_END, self._first_scan))
+        scans = data.count(b"\xff\xda", self._first_scan, data.find(END, self._first_scan))
         if scans > _MAX_SCANS:
             raise DecodeError(f"the JPEG is damaged: it has {scans:,} scans")
 
@@ -125,6 +123,7 @@ def _read_header(file: BinaryIO) -> _Header:
     """Leaves the file at the first scan."""
     header = _Header()
     exif = xmp = None
+    profile_parts = []  # each starts with its number, and the count of them
     for marker, length in _segments(file):
         if marker in _FRAME_HEADERS:
             height, width, header.components = struct.unpack(">xHHB", file.read(6))
@@ -136,26 +135,11 @@ def _read_header(file: BinaryIO) -> _Header:
                 exif = exif or body
             elif body.startswith(b"http://ns.adobe.com/xap/"):
                 xmp = body
-        elif marker == _APP2 and file.read(11) == b"ICC_PROFILE":
-            header.has_profile = True
+        elif marker == _APP2 and file.read(12) == b"ICC_PROFILE\0":
+            profile_parts.append(file.read(max(length - 12, 0)))
+    header.profile = b"".join(part[2:] for part in sorted(profile_parts))
     header.orientation = find_orientation(exif, xmp)
     return header
-
-
-def _decode(data: bytes, colorspace: str, at_least: Size | None) -> Pixels | None:
-    """The pixels, or None for a file that needs Pillow's more forgiving reader."""
-    import simplejpeg
-
-    width, height = at_least or (0, 0)
-    try:
-        pixels: Pixels = simplejpeg.decode_jpeg(data, colorspace, min_width=width, min_height=height)
-    except ValueError as error:
-        if is_lack_of_memory(error):
-            raise
-        if _LOST_PIXELS.search(str(error)):
-            raise DecodeError(f"the JPEG is truncated or damaged ({error})") from None
-        return None
-    return pixels
 
 
 def _segments(file: BinaryIO) -> Iterator[tuple[int, int]]:
@@ -190,7 +174,7 @@ def _has_end(file: BinaryIO, size: int) -> bool:
     while end > first_scan:
         start = max(end - step, first_scan)
         file.seek(start)
-        if _END in file.read(end - start + 1):
+        if END in file.read(end - start + 1):
             return True
         end = start
         step = min(step * 16, 1 << 20)

@@ -42,6 +42,7 @@ class JpegXlPicture(Picture):
         stored_size, self._stated_orientation = _read_header(_Bits(_header_bytes(file, source.size)))
         self.size = turned(stored_size, self._stated_orientation)
         self.treatments = [f"pillow-jxl-plugin {version('pillow-jxl-plugin')}"]
+        self.has_alpha = True  # only decoding tells, and what profile it has
 
     def decode(self, options: DecodeOptions, at_least: Size | None) -> Pixels:
         # The plug-in ends the process if it cannot allocate, where NumPy raises MemoryError.

@@ -21,7 +21,7 @@ from mmproc.media.images.colour import to_pixels
 from mmproc.media.images.heif import main_properties, stated_hdr
 from mmproc.media.images.webp import open_webp
 from mmproc.media.libtiff import refusing_damage
-from mmproc.media.pil_images import size_and_orientation, stored_tiff_size
+from mmproc.media.pil_images import profile_and_alpha, size_and_orientation, stored_tiff_size
 from mmproc.media.pillow_internals import allocate, keep_what_was_loaded, on_end_of_data
 from mmproc.media.sources.base import Encoded
 from mmproc.media.sources.pil import PillowSource
@@ -51,6 +51,7 @@ class PillowFilePicture(Picture):
         self._source = source
         self._page = page
         self.size, self.orientation = size_and_orientation(image)
+        self.profile, self.has_alpha = profile_and_alpha(image)
         if image.format in ("AVIF", "HEIF"):
             with source.open() as file:
                 properties = main_properties(file, source.size)
@@ -75,6 +76,7 @@ class PillowImagePicture(Picture):
         self.size = source.size
         self.orientation = source.orientation
         self.pixel_aspect = source.pixel_aspect
+        self.profile, self.has_alpha = source.profile, source.has_alpha
 
     def decode(self, options: DecodeOptions, at_least: Size | None) -> Pixels:
         return to_pixels(self._source.load(), options)

@@ -12,9 +12,10 @@ import numpy as np
 
 from mmproc.errors import DecodeError
 from mmproc.limits import Limits
-from mmproc.media.arrays import Pixels, Size, to_rgb
+from mmproc.media.arrays import Pixels, Size, laid_on
 from mmproc.media.decode_options import DecodeOptions
 from mmproc.media.images.base import Picture
+from mmproc.media.images.profiles import is_applied
 from mmproc.media.native import _pixels
 from mmproc.media.png_chunks import (
     CUT_SHORT,
@@ -56,13 +57,15 @@ class PngPicture(Picture):
         width, height, self._depth, self._colour_type, self._interlaced = struct.unpack(">4xIIBB2xB", header)
         limits.check_pixels(width, height)
         self.size = width, height
-        self.orientation, self.hdr = png_metadata(file, allow_damaged=options.allow_damaged)
+        metadata = png_metadata(file, allow_damaged=options.allow_damaged)
+        self.orientation, self.hdr, self.profile = metadata.orientation, metadata.hdr, metadata.profile
+        self.has_alpha = metadata.has_transparent_colour or self._colour_type in (_GREY_ALPHA, _RGBA)
         self._channels = _CHANNELS[self._colour_type]
 
     def decode(self, options: DecodeOptions, at_least: Size | None) -> Pixels:
         data = self._source.read()
         chunks = _read_chunks(data)
-        profile = colour_profile(chunks.profile) if options.apply_color_profile else None
+        profile = colour_profile(chunks.profile) if is_applied(self.profile, options) else None
         is_plain = self._depth == 8 and self._colour_type != _PALETTE and not self._interlaced
         if is_plain and not chunks.transparency and not profile and not self.hdr:
             return self._decode_plain(chunks, options)
@@ -82,7 +85,7 @@ class PngPicture(Picture):
         rows = self._inflate(chunks.pixels)
         _pixels.unfilter(rows, height, width, self._channels)
         pixels: Pixels = np.ndarray((height, width, self._channels), np.uint8, rows)
-        return pixels if self._colour_type == _RGB else to_rgb(pixels, options.background)
+        return pixels if self._colour_type == _RGB else laid_on(pixels, options.background)
 
     def _for_pillow(self, header: bytes, chunks: _Chunks) -> bytes:
         """The file without its metadata, since Pillow refuses a picture over one bad note in it."""

@@ -7,18 +7,18 @@ from __future__ import annotations
 
 import math
 import time
-import warnings
 
 from mmproc import checks
-from mmproc.errors import DecodeError, MediaWarning, OptionError
+from mmproc.errors import DecodeError, OptionError
 from mmproc.limits import Limits
 from mmproc.media.arrays import Pixels, Size, size_of, stretch
-from mmproc.media.decode_options import DecodeOptions
+from mmproc.media.decode_options import CHOSEN_BACKGROUND, DecodeOptions
 from mmproc.media.documents.pages import is_pdf
 from mmproc.media.failures import IMAGE_BYTES_PER_PIXEL, decoder_errors
 from mmproc.media.formats import HEAD_BYTES, PDF, identify
 from mmproc.media.images.array import ArrayPicture
 from mmproc.media.images.base import Picture, check_page
+from mmproc.media.images.profiles import is_applied
 from mmproc.media.orientation import turned, upright
 from mmproc.media.sources.base import Encoded, Source
 from mmproc.media.sources.memory import ArraySource, FrameList
@@ -41,7 +41,7 @@ class ImageReader:
         self._limits = limits
         self._square_size = _square_size(picture)
         self.size = turned(self._square_size, picture.orientation)
-        self.variant = _variant(picture)
+        self.variant = _variant(picture, options)
         self.losses = list(picture.losses)
 
     def decode(self, at_least: Size | None = None) -> Pixels:
@@ -63,15 +63,18 @@ class ImageReader:
             return upright(pixels, picture.orientation)
 
     def _decode_or_salvage(self, at_least: Size | None) -> Pixels:
+        size = at_least if at_least and self._picture.is_drawn else self._picture.size
         try:
-            with decoder_errors(IMAGE_BYTES_PER_PIXEL * math.prod(self._picture.size)):
-                return self._picture.decode(self._options, at_least)
+            with decoder_errors(IMAGE_BYTES_PER_PIXEL * math.prod(size)):
+                pixels = self._picture.decode(self._options, at_least)
+            self.losses = list(self._picture.losses)
+            return pixels
         except DecodeError as error:
-            pixels = self._picture.salvage(self._options) if self._options.allow_damaged else None
-            if pixels is None:
+            salvaged = self._picture.salvage(self._options) if self._options.allow_damaged else None
+            if salvaged is None:
                 raise
             self.losses = [f"{error}; the pixels that were lost are blank"]
-            return pixels
+            return salvaged
 
 
 def _square_size(picture: Picture) -> Size:
@@ -81,12 +84,14 @@ def _square_size(picture: Picture) -> Size:
     return (round(width * aspect), height) if aspect > 1 else (width, round(height / aspect))
 
 
-def _variant(picture: Picture) -> str:
+def _variant(picture: Picture, options: DecodeOptions) -> str:
     """These words are hashed into cache keys, so changing one loses the entries that have it."""
     done = {
         "tone-mapped": picture.hdr is not None,
         "cropped": picture.crop is not None,
         "square pixels": picture.pixel_aspect != 1,
+        "far profile": options.apply_color_profile is None and is_applied(picture.profile, options),
+        CHOSEN_BACKGROUND: options.background is None and picture.has_alpha,
     }
     return ", ".join([*picture.treatments, *(word for word, is_done in done.items() if is_done)])
 
@@ -96,7 +101,7 @@ def open_image(
 ) -> ImageReader:
     """Read the headers of an image, or of a PDF's page as it measures at `dpi`.
 
-    `page` counts from 0. None is the first page, with a warning if a PDF or a TIFF has more.
+    `page` counts from 0. Without it, a PDF or a TIFF of several pages is refused.
     """
     number = 0 if page is None else checks.integer("page", page, most=math.inf)
     if dpi is not None:
@@ -107,12 +112,14 @@ def open_image(
         picture = _open_picture(source, options, limits, number, dpi)
         if min(picture.size) <= 0:
             raise DecodeError("the image has no pixels")
-        limits.check_pixels(*picture.size)
-        limits.check_pixels(*_square_size(picture))
-    if page is None and picture.page_count > 1:
-        message = f"{source.name}: only the first of its {picture.page_count:,} pages is read"
-        advice = "choose one with `page`, or send them all as a `document` part"
-        warnings.warn(f"{message}; {advice}", MediaWarning, stacklevel=3)
+        if not picture.is_drawn:  # which is held to the limit at the size that it is drawn at
+            limits.check_pixels(*picture.size)
+            limits.check_pixels(*_square_size(picture))
+        if page is None and picture.page_count > 1:
+            raise OptionError(
+                f"it has {picture.page_count:,} pages, and an image is one; choose it with `page`, from 0, "
+                "or send them all as a `document` part (--document, with --pages to choose)"
+            )
     return ImageReader(source, picture, options, limits)
 
 

@@ -13,7 +13,13 @@ from mmproc.media.documents.tiff_pages import Directory, StartingAt, tiff_pages
 from mmproc.media.images.base import Picture, check_page
 from mmproc.media.images.colour import to_pixels
 from mmproc.media.images.pillow import load_whole, open_with_pillow, salvage_with_pillow
-from mmproc.media.pil_images import WHITE_IS_ZERO, TiffTag, size_and_orientation, tiff_pixel_aspect
+from mmproc.media.pil_images import (
+    WHITE_IS_ZERO,
+    TiffTag,
+    profile_and_alpha,
+    size_and_orientation,
+    tiff_pixel_aspect,
+)
 from mmproc.media.sources.base import Encoded
 
 _BIG_ENDIAN_BIGTIFF = b"MM\0+"
@@ -30,6 +36,7 @@ class TiffPicture(Picture):
         self._directory = directory
         self.size, self.orientation = size_and_orientation(image)
         self.pixel_aspect = tiff_pixel_aspect(image)
+        self.profile, self.has_alpha = profile_and_alpha(image)
 
     def decode(self, options: DecodeOptions, at_least: Size | None) -> Pixels:
         # Reading all of a file proves it unchanged since it was hashed, but is too much for one page of many.

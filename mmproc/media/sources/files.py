@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import errno
+import io
 import os
 import stat
 import time
+import weakref
 from collections.abc import Hashable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from itertools import chain
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from blake3 import blake3
 
@@ -31,13 +34,12 @@ class FileSource(Encoded):
     """A file that is open only while it is read, so that a request may name thousands.
 
     A file that is rewritten in the meantime is refused. Otherwise its new pixels could be cached under the
-    digest of the old ones. A `temporary` file is deleted on `close`.
+    digest of the old ones.
     """
 
-    def __init__(self, path: str, name: str, *, temporary: bool = False) -> None:
+    def __init__(self, path: str, name: str) -> None:
         self.name = name
         self.path = os.path.abspath(path)
-        self._temporary = temporary
         self._digest: bytes | None = None
         with _file_errors():
             status = os.stat(self.path)
@@ -97,14 +99,6 @@ class FileSource(Encoded):
             self._digest = hasher.digest()
         return self._digest
 
-    def close(self) -> None:
-        if self._temporary:
-            self._temporary = False
-            with suppress(OSError):
-                os.unlink(self.path)
-
-    __del__ = close
-
 
 def _version(status: os.stat_result) -> tuple[int, ...]:
     """What changes when a file is replaced or written to."""
@@ -142,18 +136,75 @@ def spool(chunks: Iterator[bytes], name: str) -> Encoded:
         held.append(chunk)
         size += len(chunk)
         if size > _MAX_BYTES_IN_MEMORY:
-            return _write_temporary(chain(held, chunks), name)
+            return SpooledSource(chain(held, chunks), name)
     return BytesSource(b"".join(held), name)
 
 
-def _write_temporary(chunks: Iterable[bytes], name: str) -> FileSource:
-    import tempfile
+class SpooledSource(Encoded):
+    """A long stream in a temporary file. The file has no name, so even `kill -9` leaves nothing behind."""
 
-    handle, path = tempfile.mkstemp(prefix="mmproc-")
-    try:
-        with open(handle, "wb") as file:
-            file.writelines(chunks)
-        return FileSource(path, name, temporary=True)
-    except BaseException:
-        os.unlink(path)
-        raise
+    def __init__(self, chunks: Iterable[bytes], name: str) -> None:
+        import tempfile
+
+        self.name = name
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._close_file = weakref.finalize(self, self._file.close)
+        hasher = blake3()
+        try:
+            for chunk in chunks:
+                hasher.update(chunk)
+                self._file.write(chunk)
+            self._file.flush()
+        except BaseException:
+            self.close()
+            raise
+        self.size = self._file.tell()
+        self._digest = hasher.digest()
+
+    def open(self) -> BinaryIO:
+        return io.BufferedReader(_OwnPosition(os.dup(self._file.fileno()), self.size))
+
+    def read(self) -> bytes:
+        with self.open() as file:
+            return file.read(self.size)
+
+    def digest(self) -> bytes:
+        return self._digest
+
+    def close(self) -> None:
+        self._close_file()
+
+
+class _OwnPosition(io.RawIOBase):
+    """Reads and then closes a duplicated descriptor, without moving the position that duplicates share."""
+
+    def __init__(self, descriptor: int, size: int) -> None:
+        self._descriptor = descriptor
+        self._size = size
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def fileno(self) -> int:
+        return self._descriptor
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._size)[whence]
+        if position < 0:
+            raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        count = os.preadv(self._descriptor, [buffer], self._position)
+        self._position += count
+        return count
+
+    def close(self) -> None:
+        if not self.closed:
+            os.close(self._descriptor)
+        super().close()

@@ -12,7 +12,13 @@ from mmproc.media.failures import IMAGE_BYTES_PER_PIXEL
 from mmproc.media.libtiff import refusing_damage
 from mmproc.media.locks import ForkSafeLock
 from mmproc.media.orientation import ORIENTATION_TAG, known_orientation
-from mmproc.media.pil_images import size_and_orientation, stated_sample_range, strips, tiff_pixel_aspect
+from mmproc.media.pil_images import (
+    profile_and_alpha,
+    size_and_orientation,
+    stated_sample_range,
+    strips,
+    tiff_pixel_aspect,
+)
 from mmproc.media.pillow_internals import has_lost_its_file, is_unloaded
 from mmproc.media.sources.base import Source
 
@@ -31,6 +37,7 @@ class PillowSource(Source):
         self._is_loaded = False
         with self.reading(), _file_lock:
             self.size, self.orientation = size_and_orientation(image)
+            self.profile, self.has_alpha = profile_and_alpha(image)
             self.pixel_aspect = tiff_pixel_aspect(image) if image.format == "TIFF" else 1
             # The caller may have edited the parsed EXIF. But asking for it would load a PNG, and a TIFF
             # is turned as it loads.

@@ -33,7 +33,10 @@ class WebPReader(VideoReader):
         super().__init__(source, options, limits)
         limits.check("max_image_bytes", source.size, "too many bytes for an image")
         with source.open() as file:
-            self.size = open_with_pillow(file, limits).size
+            image = open_with_pillow(file, limits)
+            self.size = image.size
+            if options.background is None or options.apply_color_profile is None:
+                self.variant = "background and profile chosen"  # any frame may be transparent
             limits.check_frame_pixels(*self.size)
             lengths_ms = np.array(list(_frame_lengths_ms(file)) or [_DEFAULT_MS])
         limits.check("max_source_frames", len(lengths_ms), "too many frames in the file")

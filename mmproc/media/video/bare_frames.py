@@ -11,12 +11,12 @@ from mmproc.media.arrays import (
     Size,
     channels_last,
     infer_sample_range,
+    laid_on,
     size_of,
     stretch,
     to_8_bits,
-    to_rgb,
 )
-from mmproc.media.decode_options import DecodeOptions
+from mmproc.media.decode_options import CHOSEN_BACKGROUND, DecodeOptions
 from mmproc.media.images.reader import open_image
 from mmproc.media.sources.memory import ArraySource, FrameList
 from mmproc.media.video.base import VideoReader
@@ -53,8 +53,10 @@ class ArrayReader(VideoReader):
         self.size = size_of(self._samples[0])
         self.timing = timing
         limits.check_pixels(*self.size)
+        if options.background is None and self._samples.shape[-1] in (2, 4):
+            self.variant = CHOSEN_BACKGROUND
 
     def _decode(self, indices: list[int], size: Size | None, threads: int) -> Generator[Pixels]:
         sample_range = infer_sample_range(self._samples)  # of the whole clip, so that a dark frame stays dark
         for index in indices:
-            yield to_rgb(to_8_bits(self._samples[index], sample_range), self._options.background)
+            yield laid_on(to_8_bits(self._samples[index], sample_range), self._options.background)

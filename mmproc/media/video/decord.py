@@ -20,7 +20,7 @@ from mmproc.media.arrays import Pixels, Size
 from mmproc.media.decode_options import DecodeOptions
 from mmproc.media.failures import is_lack_of_memory
 from mmproc.media.sources.base import Encoded
-from mmproc.media.sources.files import FileSource
+from mmproc.media.sources.files import FileSource, SpooledSource
 from mmproc.media.video.pyav import PyAVReader
 from mmproc.media.video.seeking import decode_frames
 from mmproc.media.video.timing import Progress
@@ -98,7 +98,9 @@ class DecordReader(PyAVReader):
         self._decord.logging.set_level(self._decord.logging.QUIET)  # else FFmpeg writes to standard error
         with self._source.open() as file:
             # Its FFmpeg would read a name such as "%03d.png" as a pattern for other files.
-            nameless = f"/dev/fd/{file.fileno()}" if isinstance(self._source, FileSource) else ""
+            nameless = (
+                f"/dev/fd/{file.fileno()}" if isinstance(self._source, FileSource | SpooledSource) else ""
+            )
             content = nameless if os.path.exists(nameless) else file
             video = self._decord.VideoReader(content, width=width, height=height, num_threads=threads)
         if len(video) != len(self.times):

@@ -13,8 +13,8 @@ from av.video.reformatter import VideoReformatter
 
 from mmproc.errors import DecodeError
 from mmproc.limits import Limits
-from mmproc.media.arrays import Pixels, Size, stretch, to_8_bits, to_rgb
-from mmproc.media.decode_options import DecodeOptions
+from mmproc.media.arrays import Pixels, Size, laid_on, stretch, to_8_bits
+from mmproc.media.decode_options import CHOSEN_BACKGROUND, DecodeOptions
 from mmproc.media.failures import VIDEO_BYTES_PER_PIXEL, decoder_errors
 from mmproc.media.orientation import turned, upright
 from mmproc.media.sources.base import Encoded
@@ -24,7 +24,7 @@ from mmproc.media.video.deinterlace import deinterlace, with_neighbours
 from mmproc.media.video.salvage import salvage_frames
 from mmproc.media.video.seeking import decode_frames
 from mmproc.media.video.timing import Progress
-from mmproc.media.video.track import Track, read_track
+from mmproc.media.video.track import Track, may_be_transparent, read_track
 
 # Colour matrices by their numbers in H.273. FFmpeg converts only those in `_MATRICES`.
 _UNNAMED, _BT2020 = 2, 9
@@ -45,7 +45,7 @@ class PyAVReader(VideoReader):
         self._track = read_track(source, limits, self._damage, progress)
         self.size = turned(self._track.size, self._track.orientation)
         self.timing = self._track.timing
-        self.variant = _variant(self._track)
+        self.variant = _variant(self._track, options)
         self.losses = self._damage.losses
 
     def _decode(self, indices: list[int], size: Size | None, threads: int) -> Generator[Pixels]:
@@ -91,7 +91,7 @@ class PyAVReader(VideoReader):
 
     def _to_rgb(self, frame: av.VideoFrame, size: Size, reformatter: VideoReformatter) -> Pixels:
         hdr = self._track.hdr
-        has_alpha = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
+        has_alpha = may_be_transparent(frame)
         opaque_format, alpha_format = ("rgb48le", "rgba64le") if hdr else ("rgb24", "rgba")
         converted = reformatter.reformat(
             frame,
@@ -106,16 +106,17 @@ class PyAVReader(VideoReader):
             pixels = np.dstack([colour, to_8_bits(pixels[..., 3])]) if has_alpha else colour
         # A frame that was RGB already is still the decoder's, which may draw the next one on it.
         must_copy = converted is frame
-        return to_rgb(pixels, self._options.background) if has_alpha or must_copy else pixels
+        return laid_on(pixels, self._options.background) if has_alpha or must_copy else pixels
 
 
-def _variant(track: Track) -> str:
+def _variant(track: Track, options: DecodeOptions) -> str:
     """These words are hashed into cache keys, so changing one loses the entries that have it."""
     done = {
         "tone-mapped": track.hdr is not None,
         "cropped": track.crop is not None,
         "deinterlaced": track.is_interlaced,
         "with alpha": track.has_separate_alpha,
+        CHOSEN_BACKGROUND: track.has_alpha and options.background is None and options.video_backend == "pyav",
     }
     return ", ".join(word for word, is_done in done.items() if is_done)
 

@@ -58,6 +58,8 @@ class Track:
     orientation: int
     hdr: Hdr | None
     is_interlaced: bool
+    has_alpha: bool
+    """Whether its first frame, or a stream beside it, may be transparent."""
     has_separate_alpha: bool
     timing: Timing
     positions: Integers
@@ -127,6 +129,7 @@ def _read_stream(
         orientation=matrix_orientation(bytes(matrix)) if matrix else 1,
         hdr=Hdr.from_tags(first_frame.color_primaries, first_frame.color_trc),
         is_interlaced=first_frame.interlaced_frame,
+        has_alpha=may_be_transparent(first_frame) or has_separate_alpha(stream),
         has_separate_alpha=has_separate_alpha(stream),
         timing=order.timing,
         positions=order.positions,
@@ -134,6 +137,10 @@ def _read_stream(
         keyframes=table.keyframes,
         order_unknown=order.is_unknown,
     )
+
+
+def may_be_transparent(frame: av.VideoFrame) -> bool:
+    return frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
 
 
 def _read_crop(source: Encoded, stream: VideoStream, demuxer: str, size: Size) -> Crop | None:

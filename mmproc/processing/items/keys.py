@@ -14,6 +14,7 @@ from blake3 import blake3
 
 from mmproc.image_processors import Frames, ItemPlan, ViewPlan
 from mmproc.media import DecodeOptions
+from mmproc.media.decode_options import WHITE
 from mmproc.media_item import Modality, non_default_fields
 
 FORMAT_VERSION = 1
@@ -37,7 +38,12 @@ class Keys:
 
     def of_uuid(self, modality: Modality, uuid: str | None, dpi: float | None = None) -> str:
         """The key of the record that says which source a uuid stands for. A PDF has one for each `dpi`."""
-        subject = ("uuid", modality, uuid)
+        subject: tuple[object, ...] = ("uuid", modality, uuid)
+        # A record holds the decoder's text, so it serves only processors that leave the same to the picture.
+        if self.decoding.background == WHITE:
+            subject += ("on white",)
+        if self.decoding.apply_color_profile is False:
+            subject += ("no profile",)
         return self._hash(repr(subject if dpi is None else (*subject, float(dpi))))
 
     def _hash(self, subject: str) -> str:
@@ -46,9 +52,10 @@ class Keys:
 
 
 def _decoding_text(options: DecodeOptions) -> str:
+    """Where an option left to the picture changes its pixels, the decoder's text says so."""
     return (
-        f"DecodeOptions(background={options.background!r}, "
-        f"apply_color_profile={options.apply_color_profile!r}, "
+        f"DecodeOptions(background={options.background or WHITE!r}, "
+        f"apply_color_profile={bool(options.apply_color_profile)!r}, "
         f"video_backend={options.video_backend!r}, fast_decode={options.fast_decode!r})"
     )
 

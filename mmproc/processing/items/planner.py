@@ -97,8 +97,9 @@ class Planner:
                 frames = self._choose_frames(clip, item.header, options)
                 self._limits.check("max_frames", len(frames), "too many frames")
                 plan = self._family.plan_video(item.header.size, frames, options)
-            for width, height in plan.working_sizes:
-                self._limits.check_pixels(width, height)
+            for size in plan.working_sizes:
+                if size != item.header.size:  # its reader checks that, and may draw a page smaller
+                    self._limits.check_pixels(*size)
         return plan
 
     def smaller(self, item: Item, plan: ItemPlan, scale: float, items: Sequence[Item]) -> ItemPlan:

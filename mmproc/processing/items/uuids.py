@@ -73,6 +73,8 @@ class Uuids:
 def _agrees_with_header(item: Item) -> bool:
     """Whether what the part says of its source, such as its page or frame times, is true of the header."""
     header, options = item.header, item.options
+    if "pdfium" in header.decoder and "checked" not in header.decoder:  # its stored page may be blank
+        return False
     if header.clip is None:
         return bool(options.get("page", header.page) == header.page)
     stated_fps = options.get("source_fps")
