@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from typing import Annotated, Any
 
 import typer
@@ -10,6 +11,15 @@ import typer
 from mmproc.errors import OptionError
 
 _PANEL = "Processor"
+
+
+def _export_pdf_password(password: str | None) -> None:
+    """Workers inherit it from the environment. The command itself gets None, so nothing can store it."""
+    if password is not None:
+        from mmproc.media.decode_options import PDF_PASSWORD
+
+        os.environ[PDF_PASSWORD] = password
+
 
 Model = Annotated[str, typer.Option("--model", "-m", help="Hub id or checkpoint folder.")]
 Images = Annotated[
@@ -30,6 +40,16 @@ Pages = Annotated[
 ]
 Dpi = Annotated[
     float | None, typer.Option("--dpi", metavar="N", help="Resolution to draw a PDF at.", show_default="200")
+]
+PdfPassword = Annotated[
+    str | None,
+    typer.Option(
+        "--pdf-password",
+        metavar="TEXT",
+        help="Opens encrypted PDFs. MMPROC_PDF_PASSWORD does too, and other users cannot see it in `ps`.",
+        callback=_export_pdf_password,
+        rich_help_panel=_PANEL,
+    ),
 ]
 System = Annotated[str | None, typer.Option("--system", help="System message.")]
 MmProcessorKwargs = Annotated[

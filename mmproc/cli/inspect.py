@@ -33,6 +33,7 @@ def inspect(
     documents: flags.Documents = None,
     pages: flags.Pages = None,
     dpi: flags.Dpi = None,
+    pdf_password: flags.PdfPassword = None,
     system: flags.System = None,
     max_model_len: Annotated[int | None, typer.Option(help="Fit the prompt into this many tokens.")] = None,
     overflow: Annotated[str, typer.Option(help="How to fit it: error, shrink or truncate.")] = "error",

@@ -94,6 +94,7 @@ class ProcessorFlags:
     mm_processor_kwargs: flags.MmProcessorKwargs = None
     limit_mm_per_prompt: flags.LimitMmPerPrompt = None
     cache: flags.Cache = None
+    pdf_password: flags.PdfPassword = None
     processor_options: Annotated[
         str | None, flags.option(_PROCESSOR, "JSON", 'Any others, such as {"limits": {"max_frames": 64}}.')
     ] = None

@@ -86,11 +86,12 @@ def test_a_file_is_read_as_a_viewer_shows_it(qwen, tmp_path):
     assert_same(ask_about(deep, qwen.ours), ask_about(np.full_like(white, 100), qwen.theirs))
 
 
-def test_a_pil_image_is_turned_by_its_exif(qwen):
+def test_a_pil_image_is_not_turned_by_its_exif(qwen):
     pixels, exif, file = photo(112, 56), Image.Exif(), io.BytesIO()
     exif[0x0112] = 6
     Image.fromarray(pixels).save(file, "PNG", exif=exif)
-    assert_same(ask_about(Image.open(file), qwen.ours), ask_about(np.rot90(pixels, -1).copy(), qwen.theirs))
+    for image in (Image.open(file), Image.open(file).rotate(270, expand=True)):
+        assert_same(ask_about(image, qwen.ours), ask_about(image, qwen.theirs))
 
 
 def test_uneven_frames_are_sampled_by_time(qwen, tmp_path):

@@ -4,6 +4,7 @@ RED_CORNER = "1 0 0 rg 0 72 72 72 re f"  # the top left inch of a page of 3 by 2
 
 
 def stream(content, entries=""):
+    content = content.decode("latin-1") if isinstance(content, bytes) else content
     return f"<< {entries} /Length {len(content)} >>\nstream\n{content}\nendstream"
 
 
@@ -23,7 +24,7 @@ def pdf(contents=(RED_CORNER,), page="", size=(216, 144), catalog="", trailer=""
         index += f"{len(text):010} 00000 n \n"
         text += f"{number} 0 obj\n{body}\nendobj\n"
     end = f"trailer\n<< /Size {len(bodies) + 1} /Root 1 0 R {trailer} >>\nstartxref\n{len(text)}\n%%EOF\n"
-    return (text + index + end).encode()
+    return (text + index + end).encode("latin-1")
 
 
 def greys(count):

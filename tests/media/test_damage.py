@@ -16,7 +16,7 @@ from tests.media.clips import FASTSTART, PLAIN, Clip, numbered
 from tests.media.pictures import awkward_pictures, card, encode
 from tests.support.media import SAMPLES
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:PIL", "ignore:.*only the first of its")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:PIL")
 
 LIMITS = Limits(max_image_pixels=2_000_000, max_decoded_bytes=1 << 27)  # a corrupt size stays quick
 SMALL = Clip("small.mp4", size=(64, 64), b_frames=2)

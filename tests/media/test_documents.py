@@ -12,7 +12,7 @@ import tifffile
 from PIL import Image
 
 from mmproc import Limits, MediaPolicy, load_image
-from mmproc.errors import DecodeError, LimitError, MediaWarning, OptionError
+from mmproc.errors import DecodeError, LimitError, OptionError
 from mmproc.media import DecodeOptions, choose_pages, count_pages, open_image, open_source
 from mmproc.media.sources import files
 from tests.media.pdfs import RED_CORNER, greys, pdf, stream
@@ -93,7 +93,7 @@ LOCKED = f"<< /Filter /Standard /V 1 /R 2 /P -4 /O <{'ab' * 32}> /U <{'cd' * 32}
         (b"%PDF-1.7\nstartxref\n0\n%%EOF", DecodeError, "PDF is damaged"),
         (pdf([]), DecodeError, "no pages"),
         (pdf().replace(b"[3 0 R]", b"[9 0 R]"), DecodeError, "PDF is damaged"),
-        (pdf(size=(14400, 14400)), LimitError, "40000x40000 at 200 dpi"),
+        (pdf(size=(14400, 14400)), LimitError, "40000x40000"),
     ],
     ids=["encrypted", "cut", "cut update", "no objects", "no pages", "lost page", "enormous"],
 )
@@ -103,7 +103,12 @@ def test_a_bad_pdf_is_one_clear_error(data, error, message):
 
 
 def test_what_viewers_forgive_in_a_pdf():
-    for data in (b"Content-Type: application/pdf\r\n\r\n" + pdf(), pdf() + bytes(5000), pdf()[:-6]):
+    for data in (
+        b"Content-Type: application/pdf\r\n\r\n" + pdf(),
+        pdf() + bytes(5000),
+        pdf() + b"\xff" * 200_000,
+        pdf()[:-6],
+    ):
         assert np.array_equal(load_image(data, dpi=72), corner())
 
 
@@ -121,7 +126,7 @@ def test_limits_on_pages_and_time():
 def test_pages_are_counted_and_never_left_out_in_silence(data, tmp_path):
     (path := tmp_path / "file").write_bytes(data)
     assert count(path) == 3
-    with pytest.warns(MediaWarning, match="first of its 3 pages"):
+    with pytest.raises(OptionError, match="it has 3 pages.*`page`.*`document`"):
         load_image(path)
     with warnings.catch_warnings(action="error"):
         for value in (path, data):

@@ -194,7 +194,9 @@ def test_size_limits_stop_a_download(server):
 
 def test_a_large_download_goes_to_disk_and_is_removed(server, tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    monkeypatch.setattr(tempfile, "TemporaryFile", lambda real=tempfile.TemporaryFile: made.append(1) or real())
+    monkeypatch.setattr(
+        tempfile, "TemporaryFile", lambda real=tempfile.TemporaryFile: made.append(1) or real()
+    )
     made, server.routes = [], {"/v": PLAIN.data + b"\0\0\0\0free" + bytes(17 << 20), "/endless": endless}
     assert read_numbers(load_video(f"{server.url}/v").frames) == PLAIN.numbers
     with pytest.raises(LimitError):

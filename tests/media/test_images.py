@@ -238,7 +238,7 @@ def test_pages(kind, processor):
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "AVIF", "TIFF", "HEIC"])
-def test_a_profile_applies_only_when_asked(kind):
+def test_display_p3_applies_only_when_asked(kind):
     wide, profile = display_p3(card())
     data = encode(wide, kind, icc_profile=profile)
     assert difference(np.asarray(wide), card()) > 8

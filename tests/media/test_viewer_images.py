@@ -37,7 +37,8 @@ def variant(value):
 
 
 def test_ordinary_pictures_keep_their_cache_keys():
-    assert {variant(data) for data, _ in awkward_pictures().values()} == {""}
+    assert {variant(data) for data, _ in awkward_pictures().values()} == {"", "background chosen"}
+    assert {variant(encode(card(), kind)) for kind in ("JPEG", "PNG", "WEBP", "TIFF")} == {""}
 
 
 def hdr_still(kind, transfer):

@@ -108,7 +108,7 @@ class _PageCheck:
 
     def page(self, page: Any, resource_holder: Any) -> None:
         resources = _needed(resource_holder, "/Resources", "its list of pictures and fonts")
-        contents = _needed(page, "/Contents", "its drawing") or []
+        contents = _needed(page, "/Contents", "its drawing")
         parts = contents if isinstance(contents, list) else [contents]
         self._drawing([_follow(part, "its drawing") for part in parts], [resources], 0)
         for appearance in _appearances(page):
@@ -116,7 +116,10 @@ class _PageCheck:
 
     def _drawing(self, streams: list[Any], resources: list[Any], depth: int) -> None:
         """`resources` are those of the drawing itself, then those of each drawing around it."""
-        instructions = pdf_streams.instructions([s for s in streams if isinstance(s, StreamObject)])
+        streams = [stream for stream in streams if stream is not None]
+        if not all(isinstance(stream, StreamObject) for stream in streams):
+            raise DecodeError("the PDF is damaged: the page has lost its drawing")
+        instructions = pdf_streams.instructions(streams)
         for name, operator in set(_USE.findall(instructions)):
             self.check_time()
             kind = _RESOURCE_KINDS[operator]
@@ -128,10 +131,12 @@ class _PageCheck:
             elif table is not None:
                 self._picture_or_form(_needed(table, key, "a picture"), resources, depth)
             elif kind == "/XObject" and (name, operator) in _USE.findall(pdf_streams.operators(instructions)):
-                raise DecodeError("the PDF is damaged: a picture on the page is lost")
+                raise DecodeError("the PDF is damaged: the page has lost a picture")
 
     def _picture_or_form(self, value: Any, resources: list[Any], depth: int) -> None:
-        if not isinstance(value, StreamObject):
+        if not isinstance(value, StreamObject):  # such as a gradient
+            if _get(value, "/Subtype") in ("/Image", "/Form"):
+                raise DecodeError("the PDF is damaged: the page has lost a picture")
             return
         if _get(value, "/Subtype") != "/Image":
             self._form(value, resources, depth + 1)

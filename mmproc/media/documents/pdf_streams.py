@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from pypdf.errors import PdfReadError
 from pypdf.filters import ASCII85Decode, ASCIIHexDecode, LZWDecode, RunLengthDecode
 
 from mmproc.errors import DecodeError
@@ -35,6 +36,7 @@ _INLINE_PICTURE = re.compile(rb"\bBI\s*/")
 _NOT_TEXT = re.compile(rb"\0{8}|[^\0\s -~]")
 _JPEG_2000 = (b"\xff\x4f\xff\x51", b"\0\0\0\x0cjP  ")
 _JPEG_2000_TILE = b"\xff\x90\0\x0a"
+_BAD_FAX_CODES = b"\x02\x03\x01\x01" * 16
 _UNKNOWN_LENGTH = 0xFFFFFFFF
 
 
@@ -155,6 +157,9 @@ def _is_whole_fax(data: bytes, picture: Any) -> bool:
     settings = _settings(picture)[-1]
     if _entry(settings, "/K", 0) >= 0 or _entry(settings, "/EncodedByteAlign", False) == True:  # noqa: E712 - pypdf's own type
         return bool(data)
+    if b"\0\0\0" in data.rstrip(b"\0\r\n"):  # no codes give this, and libtiff takes it for the end
+        return False
+    data += _BAD_FAX_CODES  # libtiff stops in silence where data ends early, but reports these
     tags = TiffImagePlugin.ImageFileDirectory_v2()
     tags[TiffTag.WIDTH] = int(_entry(settings, "/Columns", 1728))
     tags[TiffTag.HEIGHT] = int(picture["/Height"])
@@ -178,7 +183,10 @@ def _unpacked(stream: Any) -> Iterator[bytes]:
         if name in _FLATE:
             pieces = _inflated(b"".join(pieces))
         elif name in _OTHER_PACKINGS:
-            pieces = iter([_OTHER_PACKINGS[name].decode(b"".join(pieces), settings)])
+            try:
+                pieces = iter([_OTHER_PACKINGS[name].decode(b"".join(pieces), settings)])
+            except (PdfReadError, LookupError, ValueError):
+                raise _Damaged from None
     return pieces
 
 

@@ -126,11 +126,8 @@ def _close_all() -> None:
 @contextmanager
 def _opened(source: Encoded) -> Iterator[_Document]:
     password = os.environ.get(PDF_PASSWORD) or None
-    key = (
-        os.getpid(),
-        source.identity(),
-        password,
-    )  # a forked child would share the file's position with its parent
+    # A forked child would share the file's position with its parent.
+    key = os.getpid(), source.identity(), password
     with _lock:
         document = _documents.get(key)
         if document is None or document.pages_drawn >= _PAGES_PER_OPENING:
