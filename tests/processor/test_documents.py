@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from mmproc import MMProcError
-from mmproc.errors import LimitError, MediaWarning, UuidMissError
+from mmproc.errors import LimitError, UuidMissError
 from tests.processor.reference import image, user, video
 from tests.processor.test_inspect import inspect
 from tests.processor.test_messages import CAT, same
@@ -47,8 +47,8 @@ def test_a_document_is_its_pages(load, name, form):
         assert colours(processor([user(document(data, pages="3,1"))])) == [2, 0]
     assert colours(inputs) == [0, 1, 2]
     assert same(inputs, processor([user("Read", *(image(data, page=page) for page in range(3)), "this")]))
-    with pytest.warns(MediaWarning, match="only the first of its 3 pages"):
-        assert colours(processor([user(image(data))])) == [0]
+    with pytest.raises(OptionError, match="it has 3 pages"):
+        processor([user(image(data))])
 
 
 def test_pages_are_planned_at_their_dpi_and_not_drawn(load, monkeypatch):
