@@ -126,7 +126,7 @@ def test_limits_on_pages_and_time():
 def test_pages_are_counted_and_never_left_out_in_silence(data, tmp_path):
     (path := tmp_path / "file").write_bytes(data)
     assert count(path) == 3
-    with pytest.raises(OptionError, match="it has 3 pages.*`page`.*`document`"):
+    with pytest.raises(OptionError, match=r"it has 3 pages.*`page`.*`document`"):
         load_image(path)
     with warnings.catch_warnings(action="error"):
         for value in (path, data):

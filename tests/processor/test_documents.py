@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from mmproc import MMProcError
-from mmproc.errors import LimitError, UuidMissError
+from mmproc.errors import LimitError, OptionError, UuidMissError
 from tests.processor.reference import image, user, video
 from tests.processor.test_inspect import inspect
 from tests.processor.test_messages import CAT, same
