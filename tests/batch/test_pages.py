@@ -1,5 +1,9 @@
 """PDFs and multi-page TIFFs in a job: a row for each page."""
 
+import base64
+import io
+
+import numpy as np
 import pytest
 from PIL import Image
 
@@ -9,9 +13,10 @@ from mmproc.batch.output.ledger import Ledger
 from mmproc.batch.output.records import Stamp
 from mmproc.batch.rows.digest import digest_of
 from mmproc.batch.rows.row import Row
+from mmproc.batch.workers.fetching import self_contained
 from mmproc.batch.workers.preparing import Preparer
-from mmproc.errors import MediaWarning, OptionError
-from tests.batch.helpers import read, value
+from mmproc.errors import OptionError
+from tests.batch.helpers import read, value, write_archive
 from tests.media.pdfs import greys
 
 
@@ -65,11 +70,54 @@ def test_a_tables_document_gives_each_page_its_cells(scans):
     assert "3 page(s)" in value(rows[0]).message
 
 
-def test_a_json_row_stays_one_row_and_warns_of_pages_left_out(model, scans):
+def test_a_rows_document_stays_in_that_row(model, scans):
     preparer = Preparer(model, JobOptions(workers=1), scans)
     assert len(preparer({"prompt": "Read.", "document": "three.tif", "pages": "2-"}).inputs.items) == 2
-    with pytest.warns(MediaWarning, match="three.tif"):
-        assert len(preparer({"prompt": "Read.", "image": "three.tif"}).inputs.items) == 1
+
+
+def test_a_json_rows_image_gives_every_page_however_it_is_named_or_spelt(scans):
+    (scans / "photo.jpg").write_bytes(pdf := greys(2))
+    data_url = "data:image/png;base64," + base64.b64encode(pdf).decode()
+    fields = [{"image": source} for source in (str(scans / "photo.jpg"), pdf, data_url, {"bytes": pdf})]
+    rows = [*fields, {"images": [scans / "photo.jpg"]}, {"image": greys(1)}]
+    paged = [f"{row}#page={page}" for row in range(1, 6) for page in (1, 2)]
+    assert [row.id for row in read(rows, prompt="Read.")] == [*paged, "6"]
+
+
+def test_a_long_document_in_an_archive_is_not_copied_for_each_page(model, tmp_path):
+    noise = np.random.default_rng(0).integers(0, 256, (3, 400, 400), np.uint8)
+    first, *others = map(Image.fromarray, noise)
+    first.save(tiff := io.BytesIO(), "TIFF", save_all=True, append_images=others)
+    archive = write_archive(tmp_path / "a.zip", {"long.tif": tiff.getvalue()})
+    rows = read(archive, prompt="Read.")
+    assert all(len(row.payload) < 1000 for row in rows)
+    whole = [value(self_contained(row)) for row in rows]
+    assert [row.digest for row in rows] == list(map(digest_of, whole))
+
+    (tmp_path / "long.tif").write_bytes(tiff.getvalue())
+    for source, name in ((archive, "zipped"), (tmp_path / "long.tif", "loose")):
+        preprocess(model, source, tmp_path / name, prompt="Read.", workers=1)
+    zipped, loose = Shards(tmp_path / "zipped"), Shards(tmp_path / "loose")
+    assert zipped.ids == loose.ids and len(loose) == 3
+    assert all(
+        np.array_equal(a.items[0].pixels, b.items[0].pixels) for a, b in zip(zipped, loose, strict=True)
+    )
+
+
+def test_documents_of_one_name_in_two_archives_keep_their_pages_apart(tmp_path):
+    for name, pages in (("a.zip", 1), ("b.zip", 2)):
+        write_archive(tmp_path / name, {"r.pdf": greys(pages)})
+    rows = read(tmp_path, prompt="Read.")
+    assert [row.id for row in rows] == ["r.pdf#page=1", "b.zip#r.pdf#page=1", "b.zip#r.pdf#page=2"]
+    assert [row.released.id for row in rows[1:]] == ["r.pdf#page=1#1", "r.pdf#page=2"]
+
+
+def test_a_document_that_is_gone_keeps_its_finished_pages_and_fails_the_others(model, scans, tmp_path):
+    (scans / "t.csv").write_text("id,image\nx,three.tif\n")
+    preprocess(model, scans / "t.csv", tmp_path / "out", prompt="Read.", pages="1-2", workers=1)
+    (scans / "three.tif").unlink()
+    summary = preprocess(model, scans / "t.csv", tmp_path / "out", prompt="Read.", workers=1)
+    assert summary.resumed == 2 and list(Shards(tmp_path / "out").errors) == ["x#page=3"]
 
 
 def test_pages_with_no_document_are_refused(model, folder):

@@ -3,26 +3,33 @@
 from __future__ import annotations
 
 import glob
+import math
 import os
 import posixpath
+import stat
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO, NoReturn
+from typing import Any, BinaryIO
 
 from mmproc.batch.rows.kinds import is_hidden
 from mmproc.errors import BatchError, MMProcError, SourceError
 from mmproc.media import MediaPolicy, object_store, storage_errors
+from mmproc.media.formats import HEAD_BYTES
 from mmproc.media.sources.urls import printable
 
 _READ_AHEAD_BYTES = 4 * 2**20
+_HUB_LISTING_SECONDS = 60
 
 
 class Folder(ABC):
     """A place that holds files. Names are relative to it, with forward slashes."""
 
     is_local: bool
+    location: str
+    """Its absolute path or its URL."""
     base_dir: Path
     """Where the relative paths of local media start."""
 
@@ -35,7 +42,15 @@ class Folder(ABC):
         """The files that match, sorted."""
 
     @abstractmethod
+    def entries(self, name: str) -> list[str]:
+        """The names in one folder, hidden ones too. It may be "..". There are none if it cannot be listed."""
+
+    @abstractmethod
     def open(self, name: str) -> BinaryIO: ...
+
+    @abstractmethod
+    def head(self, name: str) -> bytes:
+        """Enough of a file's first bytes to tell its format."""
 
     @abstractmethod
     def version(self, name: str) -> Hashable:
@@ -53,19 +68,42 @@ class LocalFolder(Folder):
 
     def __init__(self, path: Path) -> None:
         self.base_dir = path.absolute()
+        self.location = os.path.realpath(path)
         self._prefix = os.path.join(self.base_dir, "")
 
     def walk(self) -> list[str]:
-        found = []
-        for parent, folders, names in os.walk(self.base_dir, onerror=_refuse):
-            folders[:] = [name for name in folders if not is_hidden(name)]
-            prefix = os.path.join(parent, "").removeprefix(self._prefix)
-            found += [prefix + name for name in names if not is_hidden(name)]
-        return sorted(found)
+        with _naming_the_file():
+            return sorted(self._files_under("", ()))
+
+    def _files_under(self, prefix: str, parents: tuple[str, ...]) -> Iterator[str]:
+        """Links are followed, except one that leads back to a folder above it."""
+        real = os.path.realpath(self._prefix + prefix)
+        if any(Path(parent).is_relative_to(real) for parent in parents):
+            return
+        with os.scandir(self._prefix + prefix) as listing:
+            entries = [(entry.name, entry.is_dir()) for entry in listing if not is_hidden(entry.name)]
+        for name, is_folder in entries:
+            if is_folder:
+                yield from self._files_under(f"{prefix}{name}/", (*parents, real))
+            else:
+                yield prefix + name
 
     def glob(self, pattern: str) -> list[str]:
         names = glob.glob(pattern, root_dir=self.base_dir, recursive=True)
-        return sorted(name for name in names if (self.base_dir / name).is_file() and not is_hidden(name))
+        return sorted(name for name in names if not (self.base_dir / name).is_dir() and not is_hidden(name))
+
+    def entries(self, name: str) -> list[str]:
+        try:
+            return os.listdir(self.base_dir / name)
+        except OSError:
+            return []
+
+    def head(self, name: str) -> bytes:
+        with _naming_the_file():  # such as a link to a folder that is not mounted
+            if not stat.S_ISREG(os.stat(self.base_dir / name).st_mode):  # a pipe would never answer
+                return b""
+            with self.open(name) as file:
+                return file.read(HEAD_BYTES)
 
     def open(self, name: str) -> BinaryIO:
         return (self.base_dir / name).open("rb")
@@ -88,13 +126,14 @@ class StorageFolder(Folder):
 
     def __init__(self, url: str, policy: MediaPolicy) -> None:
         self.base_dir = Path.cwd()
-        self._url = url.rstrip("/")
+        self.location = url.rstrip("/")
+        self._listed_at = -math.inf
         self._policy = policy
 
     def is_file(self, name: str) -> bool:
         store, path = object_store(self.media_source(name), self._policy)
         with storage_errors():
-            store.invalidate_cache()
+            self._forget_listings(store)
             try:
                 return bool(store.info(path)["type"] == "file")
             except FileNotFoundError:
@@ -104,12 +143,25 @@ class StorageFolder(Folder):
         return self.glob("**")
 
     def glob(self, pattern: str) -> list[str]:
-        store, root = object_store(self._url, self._policy)
+        store, root = object_store(self.location, self._policy)
         with storage_errors():
-            store.invalidate_cache()
+            self._forget_listings(store)
             found = store.glob(f"{root}/{pattern}", detail=True)
         names = [path.removeprefix(f"{root}/") for path, info in found.items() if info["type"] == "file"]
         return sorted(name for name in names if not is_hidden(name) and not name.endswith("/"))
+
+    def entries(self, name: str) -> list[str]:
+        try:
+            store, path = object_store(self.media_source(name), self._policy)
+            with storage_errors():
+                return [posixpath.basename(entry.rstrip("/")) for entry in store.ls(path, detail=False)]
+        except SourceError:
+            return []
+
+    def head(self, name: str) -> bytes:
+        store, path = object_store(self.media_source(name), self._policy)
+        with storage_errors(), store.open(path, "rb", cache_type="none") as file:
+            return bytes(file.read(HEAD_BYTES))
 
     def open(self, name: str) -> BinaryIO:
         store, path = object_store(self.media_source(name), self._policy)
@@ -120,13 +172,20 @@ class StorageFolder(Folder):
     def version(self, name: str) -> Hashable:
         store, path = object_store(self.media_source(name), self._policy)
         with storage_errors():
-            store.invalidate_cache()
+            self._forget_listings(store)
             info = store.info(path)
         return tuple(str(info.get(key)) for key in ("size", "ETag", "etag", "blob_id"))
 
     def media_source(self, name: str) -> str:
-        scheme, _, path = f"{self._url}/{name}".partition("://")
+        scheme, _, path = f"{self.location}/{name}".partition("://")
         return f"{scheme}://{posixpath.normpath(path)}"
+
+    def _forget_listings(self, store: Any) -> None:
+        """The Hub tells of one file by listing its whole folder, and allows about two requests a second."""
+        is_hub = self.location.lower().startswith("hf:")
+        if not is_hub or time.monotonic() - self._listed_at > _HUB_LISTING_SECONDS:
+            store.invalidate_cache()
+            self._listed_at = time.monotonic()
 
 
 class InputFile:
@@ -165,5 +224,9 @@ class InputFile:
         return joined if self.folder.is_local else self.folder.media_source(joined)
 
 
-def _refuse(error: OSError) -> NoReturn:
-    raise BatchError(f"cannot read {error.filename}: {error.strerror}")
+@contextmanager
+def _naming_the_file() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise BatchError(f"cannot read {error.filename}: {error.strerror}") from None

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import glob
+import itertools
 import os
 import re
 import shutil
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
@@ -16,7 +16,8 @@ from typing import Any
 
 from mmproc.batch.job_options import JobOptions
 from mmproc.batch.rows.files import Folder, InputFile, LocalFolder, StorageFolder
-from mmproc.batch.rows.kinds import MEDIA_KINDS, TABLE_KINDS, field_for, kind_of_name
+from mmproc.batch.rows.folders import folder_source, media_reader
+from mmproc.batch.rows.kinds import MEDIA_KINDS, kind_of_content, kind_of_name, name_says_nothing
 from mmproc.batch.rows.pages import Pager
 from mmproc.batch.rows.readers import file_reader, numbered
 from mmproc.batch.rows.row import RawRow
@@ -27,11 +28,13 @@ from mmproc.batch.rows.tables.records import records_table
 from mmproc.batch.rows.tables.rows import TableRows
 from mmproc.batch.scratch import scratch_file
 from mmproc.errors import BatchError, OptionError, located
-from mmproc.media import DecodeOptions, is_object_url
+from mmproc.media import DecodeOptions, MediaPolicy, is_object_url
 from mmproc.media.sources.urls import printable
 
 Rows = str | os.PathLike[str] | Iterable[Mapping[str, Any]] | Any
 """`Any` stands for the tables of libraries that may not be installed."""
+
+ALLOW_OPTIONS = ("allow_dir", "allow_private_addresses", "allow_bucket")
 
 _BEFORE_THE_WILDCARD = re.compile(r"([^*?\[]*/)?(.*)", re.DOTALL)
 
@@ -44,18 +47,21 @@ def open_rows(
     options, job = options or RowOptions(), job or JobOptions(workers=1)
     with ExitStack() as stack:
         if not isinstance(rows, str | os.PathLike):
-            source, splits_pages = _from_memory(rows, options)
+            source, is_table = _from_memory(rows, options)
         elif is_object_url(os.fspath(rows)):
             with located(printable(os.fspath(rows))):
                 found = _find_in_storage(os.fspath(rows), job)
-            source, splits_pages = _from_files(*found, options, job)
+            source, is_table = _from_files(*found, options, job)
         else:
-            source, splits_pages = _from_disk(os.fspath(rows), options, job, stack)
+            source, is_table = _from_disk(os.fspath(rows), options, job, stack)
 
         decoding = DecodeOptions(allow_damaged=job.processor.get("allow_damaged", False))
         pager = Pager(options, job.media_policy(source.base_dir), job.limits, decoding, job.row_timeout)
         stack.enter_context(closing(pager))
-        yield replace(source, read=lambda: pager.rows(source.read(), splits_pages))
+        paged: RowSource = replace(
+            source, read=lambda: pager.rows(source.read(), is_table, paged.finished_pages)
+        )
+        yield paged
 
 
 def _from_memory(rows: Any, options: RowOptions) -> tuple[RowSource, bool]:
@@ -87,8 +93,8 @@ def _from_disk(given: str, options: RowOptions, job: JobOptions, stack: ExitStac
 
     copy = stack.enter_context(scratch_file())  # a pipe can be read only once
     _copy_pipe(path, given, copy)
-    source, splits_pages = _from_files(LocalFolder(copy.parent), copy.name, given, options, job)
-    return replace(source, base_dir=Path.cwd()), splits_pages
+    source, is_table = _from_files(LocalFolder(copy.parent), copy.name, given, options, job)
+    return replace(source, base_dir=Path.cwd()), is_table
 
 
 def _find_in_storage(url: str, job: JobOptions) -> tuple[Folder, str | list[str], str]:
@@ -122,54 +128,55 @@ def _from_files(
     job: JobOptions,
     pattern: str | None = None,
 ) -> tuple[RowSource, bool]:
-    """The source, and whether its documents give a row for each page. `names` is one file, or a listing."""
-    if isinstance(names, str):
-        if kind_of_name(names) in MEDIA_KINDS:
-            return _from_media(folder, [names], label, options), True
-        file = InputFile(folder, names, label)
-        read, is_table = file_reader(file, options, job.limits)
-        return RowSource(read, options, folder.base_dir, files=[file]), is_table
-
-    media = [name for name in names if kind_of_name(name) in MEDIA_KINDS]
-    tables = [name for name in names if kind_of_name(name) in TABLE_KINDS]
-    if not media and not tables:
-        raise BatchError(f"{label} holds no images or videos, and no PDFs, tables or archives")
-    if media and not (tables and options.reads_columns):
-        _warn_of_skipped(names, media, "images, videos or PDFs")
-        return _from_media(folder, media, label, options), True
-
-    kinds = sorted({kind_of_name(name) or "" for name in tables})
-    if len(kinds) > 1:
-        raise BatchError(
-            f"{label} holds {' and '.join(kinds)} files; choose with a pattern such as '*.{kinds[0]}'"
-        )
-    files = [InputFile(folder, name, name) for name in tables]
-    readers = [file_reader(file, options, job.limits, is_one_of_several=True)[0] for file in files]
-
-    def read_all() -> Iterator[RawRow]:
-        for read_one in readers:
-            yield from read_one()
-
-    return RowSource(read_all, options, folder.base_dir, files=files, pattern=pattern), True
+    """The source, and whether it is anything but JSON rows. `names` is one file, or a listing."""
+    if not isinstance(names, str):
+        source = folder_source(folder, names, label, options, job.limits)
+        return replace(source, pattern=pattern if source.files else None), True
+    if options.plain_files:
+        raise OptionError(f"--plain-files applies to a folder or a pattern, and {label} is one file")
+    kind = kind_of_name(names)
+    if name_says_nothing(names) and options.prompt is not None and not options.reads_columns:
+        head = folder.head(names)
+        kind = None if head.lstrip().startswith((b"{", b"[")) else kind_of_content(head)
+    if kind in MEDIA_KINDS:
+        return RowSource(media_reader(folder, {names: kind}, label, options), options, folder.base_dir), True
+    file = InputFile(folder, names, label)
+    read, is_table = file_reader(file, options, job.limits)
+    return RowSource(read, options, folder.base_dir, files=[file]), is_table
 
 
-def _from_media(folder: Folder, names: list[str], label: str, options: RowOptions) -> RowSource:
-    if options.reads_columns:
-        raise OptionError(f"{label} is not a table, so it has no columns to name; ask with --prompt alone")
-    if options.prompt is None:
-        raise OptionError(f"{label} holds media: give a prompt (--prompt) to ask about each file or page")
+def with_media_policy(rows: Rows, keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """A job's keywords, with the `media_policy` of rows from object storage in place of `ALLOW_OPTIONS`.
 
-    def row(name: str) -> dict[str, str]:
-        return {"custom_id": name, field_for(kind_of_name(name)): folder.media_source(name)}
+    Someone else may have written those rows, so they may name only their own bucket and public hosts.
+    """
+    allowed = {name: keywords[name] for name in ALLOW_OPTIONS if keywords.get(name) not in (None, False)}
+    others = {name: value for name, value in keywords.items() if name not in ALLOW_OPTIONS}
+    url = os.fspath(rows) if isinstance(rows, str | os.PathLike) else ""
+    if not is_object_url(url) or others.get("media_policy") is not None:
+        if allowed:
+            raise OptionError(
+                f"--{min(allowed).replace('_', '-')} applies to an input in object storage, with no "
+                "media_policy; any other input may name every file and host that the policy allows"
+            )
+        return others
+    buckets = allowed.get("allow_bucket", [])
+    policy = MediaPolicy(
+        allow_files="allow_dir" in allowed,
+        allowed_dirs=allowed.get("allow_dir"),
+        allow_private_addresses=allowed.get("allow_private_addresses", False),
+        allowed_buckets=[_bucket_of(url), *([buckets] if isinstance(buckets, str) else buckets)],
+    )
+    return others | {"media_policy": policy}
 
-    return RowSource(lambda: numbered(map(row, names)), options, folder.base_dir)
 
-
-def _warn_of_skipped(names: list[str], used: list[str], what: str) -> None:
-    skipped = [name for name in set(names).difference(used) if not name.endswith(".jsonl")]  # as an output is
-    if skipped:
-        message = f"skipping {len(skipped)} file(s) not named like {what}, such as {min(skipped)}"
-        warnings.warn(message, stacklevel=1)
+def _bucket_of(url: str) -> str:
+    """`s3://bucket`, or on the Hub a repository: `hf://datasets/owner/name`."""
+    scheme, _, path = url.strip().partition("://")
+    parts = path.split("/")
+    depth = 1 if scheme.lower() != "hf" else 3 if parts[0] in ("datasets", "spaces", "buckets") else 2
+    named = itertools.takewhile(lambda part: not glob.has_magic(part), parts[:depth])
+    return f"{scheme.lower()}://{'/'.join(named)}"
 
 
 def _copy_pipe(path: Path, name: str, copy: Path) -> None:

@@ -26,7 +26,11 @@ _KINDS = {extension: kind for kind, names in _EXTENSIONS.items() for extension i
 _KINDS_BY_FORMAT = {PDF: "pdf", "TIFF": "tiff", "a video": "video"}
 
 MEDIA_KINDS = ("image", "tiff", "pdf", "video")
-TABLE_KINDS = ("parquet", "arrow", "csv", "xlsx", "other sheet", "tar", "zip")
+ARCHIVE_KINDS = ("tar", "zip")
+TABLE_KINDS = ("parquet", "arrow", "csv", "xlsx", "other sheet", *ARCHIVE_KINDS)
+TEXT_EXTENSIONS = ("txt", "text", "caption", "cls", "json")
+"""Those of the files that go with a picture in a dataset."""
+_NO_MEDIA_EXTENSIONS = (*TEXT_EXTENSIONS, "jsonl", "md", "xml", "m4a", "m4b")  # the last two begin as a video
 
 
 def kind_of_name(name: str) -> str | None:
@@ -39,6 +43,18 @@ def kind_of_name(name: str) -> str | None:
     return _KINDS.get(extension) if stem else None
 
 
+def kind_of_content(head: bytes) -> str | None:
+    """One of `MEDIA_KINDS`, or None, for a file that begins with `head`."""
+    found = identify(head[:HEAD_BYTES])
+    is_image = found is not None and not found.startswith(("a ", "an "))
+    return _KINDS_BY_FORMAT.get(found or "", "image" if is_image else None)
+
+
+def name_says_nothing(name: str) -> bool:
+    """Whether only its content can tell what a file is, as with `IMG_0002` or `a.jpg_large`."""
+    return kind_of_name(name) is None and name.rpartition(".")[2].lower() not in _NO_MEDIA_EXTENSIONS
+
+
 def media_kind(cell: Any) -> str | None:
     """One of `MEDIA_KINDS` if the cell is plainly media, or a path or URL of some. Else None."""
     if isinstance(cell, Mapping):
@@ -46,9 +62,7 @@ def media_kind(cell: Any) -> str | None:
     if isinstance(cell, list | tuple):
         return media_kind(cell[0]) if cell else None
     if isinstance(cell, bytes):
-        found = identify(cell[:HEAD_BYTES])
-        is_image = found is not None and not found.startswith(("a ", "an "))
-        return _KINDS_BY_FORMAT.get(found or "", "image" if is_image else None)
+        return kind_of_content(cell)
     if isinstance(cell, Image.Image) or getattr(cell, "ndim", 0) in (2, 3):
         return "image"
     text = str(cell).strip() if isinstance(cell, str) or hasattr(cell, "__fspath__") else ""

@@ -2,26 +2,44 @@
 
 from __future__ import annotations
 
+import io
+import os
 import pickle
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
+from blake3 import blake3
+
+from mmproc.batch.cells import to_json
 from mmproc.batch.disk_dict import DiskDict
 from mmproc.batch.failures import Failure
 from mmproc.batch.rows.ids import own_id
-from mmproc.batch.rows.kinds import media_kind
+from mmproc.batch.rows.kinds import kind_of_content, media_kind
 from mmproc.batch.rows.row import RawRow, ReleasedRow
 from mmproc.batch.rows.row_options import RowOptions
 from mmproc.batch.worker import Worker
-from mmproc.errors import OptionError
+from mmproc.errors import MMProcError, OptionError
 from mmproc.limits import Limits
-from mmproc.media import DecodeOptions, MediaPolicy, choose_pages, count_pages, is_pdf, open_source
+from mmproc.media import DecodeOptions, MediaPolicy, choose_pages, count_pages, is_pdf, is_remote, open_source
+from mmproc.media.formats import HEAD_BYTES
+from mmproc.media.sources.base import Encoded
+from mmproc.processing.spellings import file_source
+
+FinishedPages = Callable[[str], int | None]
+"""As `RowSource.finished_pages`."""
+
+_PAGED_KINDS = ("pdf", "tiff")
+_MOST_BYTES_TO_COPY = 2**18  # a longer file in memory is shared by its pages' rows
 
 
 class _Document(NamedTuple):
     pages: int
     is_pdf: bool
+
+
+_PICTURE = _Document(1, is_pdf=False)
 
 
 @dataclass(frozen=True)
@@ -47,24 +65,36 @@ class Pager:
         timeout: float,
     ) -> None:
         self._options = options
+        self._open = partial(open_source, policy=policy, limits=limits, modality="image")
         self._worker = Worker(_PageCounter(policy, limits, decoding), timeout)
         self._documents = DiskDict[_Document | Failure]()  # by the row's number in the input
         self._unused = {name for name in ("pages", "dpi") if getattr(options, name) is not None}
+        self._expects_documents = bool(self._unused)
+        self._has_seen_all = False
 
     def close(self) -> None:
         self._worker.close()
 
-    def rows(self, rows: Iterable[RawRow], split: bool) -> Iterator[RawRow]:
-        """The rows with the job's `pages` and `dpi` applied. Without `split`, each stays one row."""
+    def rows(self, rows: Iterable[RawRow], is_table: bool, finished: FinishedPages) -> Iterator[RawRow]:
+        """The rows with the job's `pages` and `dpi` applied. `is_table` is false for JSON rows."""
+        ids = _ArchivedIds()
         for number, raw in enumerate(rows):
             fields = raw.value if isinstance(raw.value, Mapping) and not raw.failure else {}
             if fields.get("document") is not None:
                 yield self._with_defaults(raw)
-            elif split and _may_have_pages(fields.get("image")):
-                yield from self._split(raw, self._count(str(number), fields["image"]))
-            else:
+                continue
+            source = _lone_image(fields)
+            document = _PICTURE if source is None else self._document(str(number), raw, source, finished)
+            if isinstance(document, Failure):
+                self._unused.clear()
+                yield raw._replace(failure=document)
+            elif document.pages == 1 and not (document.is_pdf and (is_table or self._expects_documents)):
                 yield raw
+            else:
+                was_split = is_table and _is_plainly_paged(fields.get("image"))
+                yield from self._split(raw, source, document, was_split, ids)
         self.close()
+        self._has_seen_all = True
         if self._unused:
             what = "PDF" if "dpi" in self._unused else "PDF or multi-page TIFF"
             raise OptionError(f"--{min(self._unused)} has nothing to apply to: the input gives no {what}")
@@ -75,41 +105,128 @@ class Pager:
         wanted = {name: value for name, value in defaults.items() if raw.value.get(name) is None}
         return raw._replace(value={**raw.value, **_given(wanted)})
 
-    def _count(self, key: str, source: Any) -> _Document | Failure:
+    def _document(self, key: str, raw: RawRow, source: Any, finished: FinishedPages) -> _Document | Failure:
+        """What the first pass over the input found, so that every pass gives the same rows."""
         document = self._documents.get(key)
-        if document is None:
-            document = self._worker.run(pickle.dumps(source, protocol=5))
+        if document is None and not self._has_seen_all and (document := self._count(raw, source, finished)):
             self._documents.add(key, document)
-        return document
+        if isinstance(document, _Document):
+            self._unused -= {"pages", "dpi"} if document.is_pdf else {"pages"}
+        return document or _PICTURE
 
-    def _split(self, raw: RawRow, document: _Document | Failure) -> Iterator[RawRow]:
-        if isinstance(document, Failure):
-            self._unused.clear()
-            yield raw._replace(failure=document)
-            return
-        self._unused -= {"pages", "dpi"} if document.is_pdf else {"pages"}
-        if document.pages == 1 and not document.is_pdf:  # an ordinary image
-            yield raw
-            return
+    def _count(self, raw: RawRow, source: Any, finished: FinishedPages) -> _Document | Failure | None:
+        """None for what is plainly no document. One that is gone has the pages that it had."""
+        try:
+            if not self._may_have_pages(source):
+                return None
+        except MMProcError as error:  # for a picture, the row's worker reports it
+            found = Failure.of(error) if _is_plainly_paged(source) else None
+        else:
+            counted = self._worker.run(pickle.dumps(source, protocol=5))
+            if not isinstance(counted, Failure):
+                return counted
+            found = counted
+        if isinstance(source, bytes):  # it is not gone, but damaged
+            return found
+        pages = finished(own_id(raw.value) or raw.default_id)
+        return _Document(pages, is_pdf=media_kind(source) != "tiff") if pages else found
 
+    def _may_have_pages(self, source: Any) -> bool:
+        """Told by its first bytes, except for a URL: see `FetchedRow` for those that do not say."""
+        if isinstance(source, bytes):
+            return kind_of_content(source) in _PAGED_KINDS
+        if is_remote(source):
+            kind = media_kind(source)
+            return kind in _PAGED_KINDS or (kind is None and self._expects_documents)
+        with self._open(source) as opened:
+            assert isinstance(opened, Encoded)
+            with opened.open() as file:
+                return kind_of_content(file.read(HEAD_BYTES)) in _PAGED_KINDS
+
+    def _split(
+        self, raw: RawRow, source: Any, document: _Document, was_split: bool, ids: _ArchivedIds
+    ) -> Iterator[RawRow]:
+        """`was_split` is whether earlier releases gave this file's pages rows too."""
         pages = choose_pages(self._options.pages, document.pages, clip=True)
         if not pages:
             cause = f"the file has {document.pages} page(s), and --pages names none of them"
             yield raw._replace(failure=Failure("invalid_request", cause))
-        file_id = own_id(raw.value) or raw.default_id
-        shared = {name: value for name, value in raw.value.items() if name not in ("image", "id")}
-        shared |= _given(
-            {"document": raw.value["image"], "dpi": self._options.dpi if document.is_pdf else None}
-        )
+        name = own_id(raw.value) or raw.default_id
+        file_id = ids.of_file(raw) or name
+        stand_in, content = self._shared(source)
+        reading = _given({"document": stand_in, "dpi": self._options.dpi if document.is_pdf else None})
+        earlier = raw.released or ReleasedRow(name, lambda: raw.value)
+        raw = raw._replace(page_count=document.pages, document=content)
+
+        def page_of(value: Mapping[str, Any], owner: str, page: int) -> dict[str, Any]:
+            own = {key: item for key, item in value.items() if key not in _image_fields(value) | {"id"}}
+            return {**own, **reading, "custom_id": f"{owner}#page={page + 1}", "pages": str(page + 1)}
+
+        def digested(page: int | None) -> Any:
+            value = earlier.value() if page is None else page_of(earlier.value(), earlier.id, page)
+            return [self._options.with_defaults(value), to_json(raw.kept)] if raw.kept else value
+
         for page in pages:
-            value = {**shared, "custom_id": f"{file_id}#page={page + 1}", "pages": str(page + 1)}
-            stood_for_the_file = page == 0 and not document.is_pdf
-            released = ReleasedRow(file_id, lambda: raw.value) if stood_for_the_file else None
-            yield raw._replace(value=value, released=released)
+            released = None
+            earlier_id = ids.as_released(raw, f"{earlier.id}#page={page + 1}")
+            if was_split and (raw.released or file_id != name):
+                released = ReleasedRow(earlier_id, partial(digested, page))
+            elif page == 0 and not (was_split and document.is_pdf):  # one line stood for the whole file
+                released = ReleasedRow(earlier.id, partial(digested, None))
+            yield raw._replace(value=page_of(raw.value, file_id, page), released=released)
+
+    def _shared(self, source: Any) -> tuple[Any, bytes | None]:
+        """What a page's row names as its document, and the file's bytes if that is only their hash.
+
+        Bytes count in a row's digest by this same hash, so the digest is that of a row which holds them.
+        """
+        if isinstance(source, io.BytesIO):
+            source = source.getvalue()
+        elif isinstance(source, str) and len(source) > _MOST_BYTES_TO_COPY:  # a data URL
+            with self._open(source) as opened:
+                assert isinstance(opened, Encoded)
+                source = opened.read()
+        if isinstance(source, bytes) and len(source) > _MOST_BYTES_TO_COPY:
+            return blake3(source).hexdigest(), source
+        return source, None
 
 
-def _may_have_pages(source: Any) -> bool:
-    return not isinstance(source, list | tuple) and media_kind(source) in ("pdf", "tiff")
+class _ArchivedIds:
+    """Tells apart the documents of one name in several archives."""
+
+    def __init__(self) -> None:
+        self._taken = DiskDict[bool]()
+
+    def of_file(self, raw: RawRow) -> str | None:
+        """`b.zip#report.pdf`, if an earlier archive had a `report.pdf`."""
+        is_taken = raw.spare_id and not own_id(raw.value) and not self._taken.add(raw.default_id, True)
+        return raw.spare_id if is_taken else None
+
+    def as_released(self, raw: RawRow, page_id: str) -> str:
+        """The id under which earlier releases wrote the page: that of a duplicate, if it was one."""
+        row_id, repeat = page_id, 0
+        while raw.spare_id and not self._taken.add(row_id, True):
+            repeat += 1
+            row_id = f"{page_id}#{raw.line}" if repeat == 1 else f"{page_id}#{raw.line}-{repeat}"
+        return row_id
+
+
+def _image_fields(fields: Mapping[str, Any]) -> set[str]:
+    return {"image"} if fields.get("image") is not None else {"images"}
+
+
+def _lone_image(fields: Mapping[str, Any]) -> Any:
+    """The file that is a row's image, or the only one of its images. None for pixels."""
+    (name,) = _image_fields(fields)
+    source = fields.get(name)
+    if isinstance(source, list | tuple) and len(source) == 1:
+        (source,) = source
+    source = file_source(source)
+    return source if isinstance(source, str | os.PathLike | bytes | io.BytesIO) else None
+
+
+def _is_plainly_paged(source: Any) -> bool:
+    return not isinstance(source, list | tuple) and media_kind(source) in _PAGED_KINDS
 
 
 def _given(fields: Mapping[str, Any]) -> dict[str, Any]:

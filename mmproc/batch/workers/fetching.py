@@ -1,18 +1,25 @@
-"""Downloads rows' media ahead of the workers, so that no worker waits on a slow link."""
+"""Brings rows' media to the workers: downloads ahead, so that none waits on a link, and shared documents."""
 
 from __future__ import annotations
 
 import pickle
+import weakref
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
+from mmproc.batch.output.writing import writing
 from mmproc.batch.rows.media_fields import replace_sources
 from mmproc.batch.rows.row import Row
+from mmproc.batch.scratch import scratch_file
 from mmproc.errors import LimitError, MMProcError
 from mmproc.limits import Limits
 from mmproc.media import MediaPolicy, Source, open_source
+from mmproc.media.formats import PDF
+from mmproc.media.sources.base import Encoded
+from mmproc.media.sources.files import FileSource
 from mmproc.media.sources.transfer import FailedDownload
 from mmproc.media.sources.urls import host_of
 
@@ -32,8 +39,45 @@ class FetchedRow:
     downloads: Mapping[str, Source | FailedDownload]
 
     def value(self) -> Any:
-        """The row, with each download in place of its URL."""
-        return replace_sources(pickle.loads(self.payload), lambda url: self.downloads.get(url, url))
+        """The row, with each download in place of its URL.
+
+        An image may only now turn out to be a document. All its pages then stay in this row.
+        """
+        row = replace_sources(pickle.loads(self.payload), lambda url: self.downloads.get(url, url))
+        image = row.get("image")
+        if isinstance(image, Encoded) and image.kind() in (PDF, "TIFF") and row.get("document") is None:
+            row["document"] = row.pop("image")
+        return row
+
+
+class SharedDocument:
+    """A long file from a table or an archive, written out once for all its pages' workers to read.
+
+    The copy has no name, and is freed with the last reference to this.
+    """
+
+    def __init__(self, content: bytes) -> None:
+        stack = ExitStack()
+        weakref.finalize(self, stack.close)
+        with writing("the temporary copy of a document"):
+            path = stack.enter_context(scratch_file())
+            path.write_bytes(content)
+        self._source = FileSource(str(path), f"data of {len(content):,} bytes")
+        self._source.digest()  # which it keeps, so that no page hashes the file again
+
+    def put_in(self, payload: bytes) -> bytes:
+        return _with_document(payload, self._source)
+
+
+def self_contained(row: Row) -> Row:
+    """The row with its own copy of a shared document, for another machine."""
+    if row.document is None or not isinstance(row.payload, bytes):
+        return row
+    return row._replace(payload=_with_document(row.payload, row.document), document=None)
+
+
+def _with_document(payload: bytes, document: Source | bytes) -> bytes:
+    return pickle.dumps({**pickle.loads(payload), "document": document}, protocol=5)
 
 
 def is_worth_fetching(urls: Sequence[str]) -> bool:

@@ -7,15 +7,25 @@ import threading
 from collections import deque
 from collections.abc import Iterator
 from functools import partial
-from typing import Self
+from typing import NamedTuple, Self
 
 from mmproc.batch.failures import Failure
 from mmproc.batch.rows.row import Row
 from mmproc.batch.worker import Worker
-from mmproc.batch.workers.fetching import FetchQueue, fetch, is_worth_fetching
+from mmproc.batch.workers.fetching import FetchQueue, SharedDocument, fetch, is_worth_fetching
 from mmproc.batch.workers.preparing import Prepared, Preparer
 
 _MOST_ROWS_AHEAD = 256
+_MOST_DOCUMENTS_AHEAD = 64  # each is an open file
+
+
+class _Work(NamedTuple):
+    row: Row
+    payload: bytes
+    nbytes: int
+    """What it adds to the queue. A shared document counts with its first page."""
+    document: SharedDocument | None = None
+    """Held here so that it lasts until the row is prepared."""
 
 
 class WorkerPool:
@@ -34,7 +44,8 @@ class WorkerPool:
         self._fetch = partial(fetch, policy=preparer.media_policy, limits=options.limits)
         self._to_fetch = FetchQueue(options.downloads_per_host)
         self._to_fetch_bytes = 0
-        self._todo = deque[tuple[Row, bytes]]()
+        self._todo = deque[_Work]()
+        self._document: tuple[bytes, SharedDocument] | None = None  # the one whose pages are being read
         self._todo_bytes = 0
         self._ready = deque[tuple[Row, Prepared | Failure]]()
         self._ready_bytes = 0
@@ -60,6 +71,8 @@ class WorkerPool:
             worker.stop()
         for thread in self._threads:
             thread.join()
+        self._todo.clear()
+        self._document = None
 
     def __iter__(self) -> Iterator[tuple[Row, Prepared | Failure]]:
         while ready := self.take():
@@ -93,23 +106,39 @@ class WorkerPool:
             and self._to_fetch_bytes + self._todo_bytes < self._queue_bytes
         ):
             row = next(self._rows, None)
+            page = self._share_document(row)
             if row is None:
                 return
             with self._changed:
                 self._rows_ahead += 1
                 if isinstance(row.payload, Failure):
                     self._ready.append((row.without_payload(), row.payload))
+                elif page:
+                    self._add_work(page)
                 elif is_worth_fetching(row.urls):
                     self._to_fetch.add(row)
                     self._to_fetch_bytes += len(row.payload)
                     self._start_downloads()
                 else:
-                    self._add_work(row, row.payload)
+                    self._add_work(_Work(row.without_payload(), row.payload, len(row.payload)))
                 self._changed.notify_all()
 
-    def _add_work(self, row: Row, payload: bytes) -> None:
-        self._todo.append((row.without_payload(), payload))
-        self._todo_bytes += len(payload)
+    def _share_document(self, row: Row | None) -> _Work | None:
+        """The work for a row, if it is a page of a long file in memory."""
+        if row is None or row.document is None or isinstance(row.payload, Failure):
+            self._document = None
+            return None
+        nbytes = 0
+        if self._document is None or self._document[0] is not row.document:
+            self._document = row.document, SharedDocument(row.document)
+            nbytes = max(len(row.document), self._queue_bytes // _MOST_DOCUMENTS_AHEAD)
+        document = self._document[1]
+        payload = document.put_in(row.payload)
+        return _Work(row.without_payload(), payload, nbytes + len(payload), document)
+
+    def _add_work(self, work: _Work) -> None:
+        self._todo.append(work)
+        self._todo_bytes += work.nbytes
 
     def _start_downloads(self) -> None:
         """Start as many as fit. One always does when the workers would otherwise have nothing to do."""
@@ -131,18 +160,18 @@ class WorkerPool:
         with self._changed:
             self._to_fetch.finish(row, len(payload))
             self._to_fetch_bytes -= len(row.payload)
-            self._add_work(row, payload)
+            self._add_work(_Work(row.without_payload(), payload, len(payload)))
             self._start_downloads()
             self._changed.notify_all()
 
-    def _wait_for_work(self) -> tuple[Row, bytes] | None:
-        """The next row and its payload, once the queue has room for its result. None once closed."""
+    def _wait_for_work(self) -> _Work | None:
+        """The next row, once the queue has room for its result. None once closed."""
         with self._changed:
             while not self._closed:
                 if self._todo and self._ready_bytes < self._queue_bytes:
-                    row, payload = self._todo.popleft()
-                    self._todo_bytes -= len(payload)
-                    return row, payload
+                    work = self._todo.popleft()
+                    self._todo_bytes -= work.nbytes
+                    return work
                 self._changed.wait()
             return None
 
@@ -150,10 +179,9 @@ class WorkerPool:
         """The thread that keeps one worker busy."""
         try:
             while work := self._wait_for_work():
-                row, payload = work
-                outcome = worker.run(payload)
+                outcome = worker.run(work.payload)
                 with self._changed:
-                    self._ready.append((row, outcome))
+                    self._ready.append((work.row, outcome))
                     self._ready_bytes += _size(outcome)
                     self._start_downloads()
                     self._changed.notify_all()

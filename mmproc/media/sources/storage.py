@@ -56,5 +56,8 @@ class ObjectDownload(Transfer):
     def fetch(self, url: str) -> Encoded:
         with storage_errors():
             store, path = object_store(url, self.policy)
+            if url.strip().lower().startswith("hf:"):  # as a stream: to learn a size, it lists the folder
+                with store.open(path, "rb", block_size=0) as file:
+                    return self.collect(iter(partial(file.read, CHUNK_BYTES), b""), stated_size=0)
             with store.open(path, "rb", cache_type="none") as file:
                 return self.collect(iter(partial(file.read, _BYTES_AT_ONCE), b""), file.size)
