@@ -105,6 +105,16 @@ class BatchError(MMProcError):
     """A batch job cannot start or go on."""
 
 
+def one_line(message: object) -> str:
+    """A message for a terminal. It may quote a file's name, so whatever does not print is escaped."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in str(message))
+
+
+def format_warning(message: object, *_: object, **__: object) -> str:
+    """What the commands and their workers set `warnings.formatwarning` to."""
+    return f"warning: {one_line(message)}\n"
+
+
 class located:
     """Puts `where` in front of the message of any refusal raised inside its `with` block.
 

@@ -21,7 +21,7 @@ from mmproc.batch.output.records import ANSWER_KIND, SHARD_KIND, Stamp, batch_re
 from mmproc.batch.output.resuming import resume
 from mmproc.batch.output.shards import ShardWriter, claim_folder
 from mmproc.batch.progress import Progress, Summary, count_answer, count_failure, count_success
-from mmproc.batch.rows.inputs import Rows, open_rows
+from mmproc.batch.rows.inputs import ALLOW_OPTIONS, Rows, open_rows, with_media_policy
 from mmproc.batch.rows.row import Row
 from mmproc.batch.rows.row_options import ROW_OPTIONS, RowOptions
 from mmproc.batch.workers.answering import BackendSpec, Outcome
@@ -75,7 +75,7 @@ def run_batch(
     options["config"] = config
     if options.get("max_model_len") is None:  # rows are fitted to what the engine will take
         options["max_model_len"] = engine_options.get("max_model_len")
-    row_options, options = _split_options(prompt, options)
+    row_options, options = _split_options(rows, prompt, options)
     job_options = JobOptions.from_keywords(options, default_workers=min(available_cores() - 1, 8))
     if base_url is None:
         spec = _engine_spec(backend, served_model_name, engine_options, job_options.max_model_len)
@@ -87,7 +87,7 @@ def run_batch(
     with ExitStack() as stack:
         phases = stack.enter_context(Progress(shown=progress))
         page_counts = PageCounts()
-        source = stack.enter_context(open_rows(rows, row_options, job_options))
+        source = stack.enter_context(open_rows(rows, row_options, job_options, page_counts.get))
         table = None if export is None else check_export(export, path, source.would_read)
         preparer = Preparer(model, job_options, source.base_dir, "answer")
         spec.set_up(preparer)
@@ -121,12 +121,12 @@ def preprocess(
     **options: Any,
 ) -> Summary:
     """Like `run_batch`, without the model: write each row's `ModelInputs` to a folder that `Shards` reads."""
-    row_options, options = _split_options(prompt, options)
+    row_options, options = _split_options(rows, prompt, options)
     job_options = JobOptions.from_keywords(options, default_workers=min(available_cores(), 16))
     with ExitStack() as stack:
         phases = stack.enter_context(Progress(shown=progress))
         page_counts = PageCounts()
-        source = stack.enter_context(open_rows(rows, row_options, job_options))
+        source = stack.enter_context(open_rows(rows, row_options, job_options, page_counts.get))
         preparer = Preparer(model, job_options, source.base_dir, "preprocess")
         index_path = claim_folder(_output_path(output))
         stamp = _stamp(SHARD_KIND, preparer, engine_options={})
@@ -150,7 +150,7 @@ def dry_run(
     model: Location, rows: Rows, *, prompt: str | None = None, progress: bool = False, **options: Any
 ) -> Summary:
     """Check every row from its files' headers and total the prompt tokens, with no weights and no output."""
-    row_options, options = _split_options(prompt, options)
+    row_options, options = _split_options(rows, prompt, options)
     job_options = JobOptions.from_keywords(options, default_workers=min(available_cores(), 16))
     summary = Summary()
     failures = []
@@ -174,11 +174,13 @@ def dry_run(
     return summary
 
 
-def _split_options(prompt: str | None, options: Mapping[str, Any]) -> tuple[RowOptions, dict[str, Any]]:
+def _split_options(
+    rows: Rows, prompt: str | None, options: Mapping[str, Any]
+) -> tuple[RowOptions, dict[str, Any]]:
     """The options that make rows of the input, and the keywords that are left."""
-    refuse_unknown(options, [*ROW_OPTIONS, *job_option_names()])
+    refuse_unknown(options, [*ROW_OPTIONS, *ALLOW_OPTIONS, *job_option_names()])
     others = {name: value for name, value in options.items() if name not in ROW_OPTIONS}
-    return RowOptions.from_keywords({**options, "prompt": prompt}), others
+    return RowOptions.from_keywords({**options, "prompt": prompt}), with_media_policy(rows, others)
 
 
 def _engine_spec(

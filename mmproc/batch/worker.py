@@ -19,7 +19,7 @@ from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 from mmproc.batch.failures import Failure
-from mmproc.errors import BatchError
+from mmproc.errors import BatchError, format_warning
 
 T = TypeVar("T")
 
@@ -115,7 +115,7 @@ def serve(descriptor: int) -> None:
     """The worker process: the first message is the task, and each later one a row."""
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # it is a background process that may print a warning
-    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    warnings.formatwarning = format_warning
     task = None
     with suppress(*_PEER_GONE), socket.socket(fileno=descriptor) as link, link.makefile("rwb") as stream:
         while True:

@@ -10,7 +10,7 @@ import typer
 
 from mmproc.cli import batch, cache, generate, inspect, serve
 from mmproc.cli.help import with_plain_help
-from mmproc.errors import MMProcError
+from mmproc.errors import MMProcError, format_warning, one_line
 
 app = typer.Typer(
     help="Exact, fast inputs for vision-language models.",
@@ -46,9 +46,9 @@ def _global_flags(
 
 
 def main() -> None:
-    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    warnings.formatwarning = format_warning
     try:
         app(prog_name="mmproc")
     except MMProcError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {one_line(error)}", file=sys.stderr)
         sys.exit(1)

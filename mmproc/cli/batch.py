@@ -17,6 +17,7 @@ from mmproc.cli.flag_groups import flag_group
 from mmproc.cli.help import SectionedCommand
 from mmproc.cli.model_flags import EngineFlags, ProcessorFlags, quiet_loading
 from mmproc.cli.sampling import sampling_flags
+from mmproc.errors import one_line
 from mmproc.generation.config.generation_config import GenerationConfig
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ _INTERRUPTED = 130
 _EXIT_CODES = "Exit code: 0 complete, 3 complete with failed rows, 1 aborted, 2 wrong usage, 130 interrupted."
 _JOB = "Job"
 _ROWS = "Rows"
+_STORAGE = "What rows from object storage may name"
 
 Input = Annotated[
     str,
@@ -72,6 +74,14 @@ class RowFlags:
             "--allow-text-only", help="Run rows whose media are empty or not found.", rich_help_panel=_ROWS
         ),
     ] = False
+    plain_files: Annotated[
+        bool,
+        typer.Option(
+            "--plain-files",
+            help="Read a folder's files as they lie, not as a dataset.",
+            rich_help_panel=_ROWS,
+        ),
+    ] = False
     sheet: Annotated[str | None, flags.option(_ROWS, "NAME", "The one sheet of a workbook to read.")] = None
     hidden: Annotated[
         str | None, flags.option(_ROWS, "read|skip", "What to do with a workbook's hidden rows and sheets.")
@@ -80,6 +90,20 @@ class RowFlags:
         str | None,
         flags.option(_ROWS, "csv|text", "Whether quotes in a CSV or TSV enclose cells, or are text."),
     ] = None
+    allow_dir: Annotated[
+        list[str] | None, flags.option(_STORAGE, "FOLDER", "Local files under this folder. Repeat for more.")
+    ] = None
+    allow_bucket: Annotated[
+        list[str] | None, flags.option(_STORAGE, "URL", "Objects under another bucket. Repeat for more.")
+    ] = None
+    allow_private_addresses: Annotated[
+        bool,
+        typer.Option(
+            "--allow-private-addresses",
+            help="URLs that lead to private, loopback and link-local addresses.",
+            rich_help_panel=_STORAGE,
+        ),
+    ] = False
 
 
 @dataclass(frozen=True)
@@ -255,10 +279,10 @@ def _stopping_cleanly(resumable: bool) -> Iterator[None]:
 
 def _report_and_exit(summary: Summary, error_rows_at: str | None) -> NoReturn:
     for message in summary.failures.values():
-        print(message.encode(errors="backslashreplace").decode())
+        print(one_line(message))
     print(summary)
     if summary.failed and error_rows_at:
-        print(f"The error rows are in {error_rows_at}; --retry-failed runs them again.")
+        print(f"The error rows are in {one_line(error_rows_at)}; --retry-failed runs them again.")
     if summary.cut_short:
         print("With a higher --max-tokens, --retry-truncated runs the cut rows again.")
     raise typer.Exit(_SOME_FAILED if summary.failed else 0)

@@ -18,7 +18,7 @@ from mmproc.batch.job_options import JobOptions
 from mmproc.batch.rows.inputs import open_rows
 from mmproc.batch.workers.pool import WorkerPool
 from mmproc.batch.workers.preparing import Preparer
-from mmproc.errors import PolicyError, SourceError
+from mmproc.errors import OptionError, PolicyError, SourceError
 from tests.batch.helpers import read, value, wait_until
 from tests.media.pdfs import greys
 
@@ -146,6 +146,8 @@ def s3(monkeypatch):
     store = s3fs.S3FileSystem()
     store.mkdir("bucket")
     yield store
+    for bucket in store.ls("", refresh=True):  # moto keeps them for the next server
+        store.rm(bucket, recursive=True)
     s3fs.S3FileSystem.clear_instance_cache()
     server.stop()
 
@@ -174,3 +176,34 @@ def test_inputs_and_media_lie_in_object_storage(model, folder, s3):
         dry_run(
             model, "s3://bucket/rows.jsonl", media_policy=MediaPolicy(allowed_buckets="s3://bucket/scans")
         )
+
+
+def test_rows_from_object_storage_name_only_their_bucket_unless_flags_allow_more(model, folder, sites, s3):
+    site, _ = sites
+    site.open.set()
+    s3.mkdir("other")
+    sources = {
+        "own": "0.png",
+        "file": folder / "0.png",
+        "host": f"{site.url}/0.png",
+        "other": "s3://other/0.png",
+    }
+    table = "id,image\n" + "".join(f"{name},{source}\n" for name, source in sources.items())
+    png = (folder / "0.png").read_bytes()
+    s3.pipe({"bucket/0.png": png, "other/0.png": png, "bucket/t.csv": table.encode()})
+    summary = dry_run(model, "s3://bucket/t.csv", prompt="?", workers=1)
+    assert list(summary.failures) == ["file", "host", "other"] and summary.errors == {"media_forbidden": 3}
+    assert not site.asked
+
+    allowed = {"allow_dir": folder, "allow_private_addresses": True, "allow_bucket": "s3://other"}
+    assert dry_run(model, "s3://bucket/t.csv", prompt="?", workers=1, **allowed).succeeded == 4
+    with pytest.raises(OptionError, match="--allow-dir applies to an input in object storage"):
+        dry_run(model, folder, prompt="?", allow_dir=folder)
+
+
+def test_a_url_that_turns_out_to_be_a_document_keeps_all_its_pages(model, folder, sites):
+    site, _ = sites
+    site.open.set()
+    (folder / "paper").write_bytes(greys(3))
+    preprocess(model, [{"prompt": "Read.", "image": f"{site.url}/paper"}], folder / "out", workers=1)
+    assert len(Shards(folder / "out")[0].items) == 3

@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 from mmproc.errors import BatchError
-from tests.batch.helpers import read, value, write_archive, write_rows
+from tests.batch.helpers import read, run, value, write_archive, write_rows
 
 
 def picture(shade=0, form="PNG"):
@@ -170,3 +170,11 @@ def test_a_broken_json_file_does_not_leave_its_fields_empty(tmp_path):
     files |= {"2.json": b'{"text": "b', "2.png": picture()}
     good, bad = read(write_archive(tmp_path / "t.tar", files), prompt_template="{text}")
     assert value(good)["prompt"] == "a" and "2.json is not a JSON object" in bad.payload.message
+
+
+def test_a_files_name_cannot_write_to_the_terminal(model, tmp_path):
+    name = "a\x1b[2J\n9 rows\u202e"
+    write_files(tmp_path, {"0.png": picture(), f"{name}.doc": b"x", f"{name}.zip": b"cut"})
+    done = run("batch", "--model", model, tmp_path, "--dry-run", "--prompt", "?")
+    *_, warning, error = done.stderr.splitlines()
+    assert repr(name)[1:-1] in warning and repr(name)[1:-1] in error

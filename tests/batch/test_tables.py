@@ -178,7 +178,7 @@ def test_several_tables_make_one_input_and_paths_start_beside_each(tmp_path):
 
 
 def test_columns_are_refused_for_a_folder_of_pictures(folder):
-    with pytest.raises(OptionError, match="not a table"):
+    with pytest.raises(OptionError, match="no column 'title'"):
         read(folder, prompt="?", keep="title")
 
 

@@ -18,7 +18,7 @@ from mmproc.batch.job_options import JobOptions
 from mmproc.batch.rows.files import Folder, InputFile, LocalFolder, StorageFolder
 from mmproc.batch.rows.folders import folder_source, media_reader
 from mmproc.batch.rows.kinds import MEDIA_KINDS, kind_of_content, kind_of_name, name_says_nothing
-from mmproc.batch.rows.pages import Pager
+from mmproc.batch.rows.pages import Counted, Pager
 from mmproc.batch.rows.readers import file_reader, numbered
 from mmproc.batch.rows.row import RawRow
 from mmproc.batch.rows.row_options import RowOptions
@@ -41,7 +41,10 @@ _BEFORE_THE_WILDCARD = re.compile(r"([^*?\[]*/)?(.*)", re.DOTALL)
 
 @contextmanager
 def open_rows(
-    rows: Rows, options: RowOptions | None = None, job: JobOptions | None = None
+    rows: Rows,
+    options: RowOptions | None = None,
+    job: JobOptions | None = None,
+    counted: Counted = lambda _: None,
 ) -> Iterator[RowSource]:
     """Open any kind of input, under the job's media policy and limits."""
     options, job = options or RowOptions(), job or JobOptions(workers=1)
@@ -56,12 +59,10 @@ def open_rows(
             source, is_table = _from_disk(os.fspath(rows), options, job, stack)
 
         decoding = DecodeOptions(allow_damaged=job.processor.get("allow_damaged", False))
-        pager = Pager(options, job.media_policy(source.base_dir), job.limits, decoding, job.row_timeout)
+        policy = job.media_policy(source.base_dir)
+        pager = Pager(options, policy, job.limits, decoding, job.row_timeout, counted)
         stack.enter_context(closing(pager))
-        paged: RowSource = replace(
-            source, read=lambda: pager.rows(source.read(), is_table, paged.finished_pages)
-        )
-        yield paged
+        yield replace(source, read=lambda: pager.rows(source.read(), is_table))
 
 
 def _from_memory(rows: Any, options: RowOptions) -> tuple[RowSource, bool]:
@@ -150,7 +151,7 @@ def with_media_policy(rows: Rows, keywords: Mapping[str, Any]) -> dict[str, Any]
 
     Someone else may have written those rows, so they may name only their own bucket and public hosts.
     """
-    allowed = {name: keywords[name] for name in ALLOW_OPTIONS if keywords.get(name) not in (None, False)}
+    allowed = {name: keywords[name] for name in ALLOW_OPTIONS if keywords.get(name)}
     others = {name: value for name, value in keywords.items() if name not in ALLOW_OPTIONS}
     url = os.fspath(rows) if isinstance(rows, str | os.PathLike) else ""
     if not is_object_url(url) or others.get("media_policy") is not None:

@@ -27,8 +27,8 @@ from mmproc.media.formats import HEAD_BYTES
 from mmproc.media.sources.base import Encoded
 from mmproc.processing.spellings import file_source
 
-FinishedPages = Callable[[str], int | None]
-"""As `RowSource.finished_pages`."""
+Counted = Callable[[str], tuple[int, bool] | None]
+"""Given a file's id: its count of pages and whether it is a PDF, if an earlier run finished any of them."""
 
 _PAGED_KINDS = ("pdf", "tiff")
 _MOST_BYTES_TO_COPY = 2**18  # a longer file in memory is shared by its pages' rows
@@ -63,8 +63,10 @@ class Pager:
         limits: Limits,
         decoding: DecodeOptions,
         timeout: float,
+        counted: Counted,
     ) -> None:
         self._options = options
+        self._counted = counted
         self._open = partial(open_source, policy=policy, limits=limits, modality="image")
         self._worker = Worker(_PageCounter(policy, limits, decoding), timeout)
         self._documents = DiskDict[_Document | Failure]()  # by the row's number in the input
@@ -75,7 +77,7 @@ class Pager:
     def close(self) -> None:
         self._worker.close()
 
-    def rows(self, rows: Iterable[RawRow], is_table: bool, finished: FinishedPages) -> Iterator[RawRow]:
+    def rows(self, rows: Iterable[RawRow], is_table: bool) -> Iterator[RawRow]:
         """The rows with the job's `pages` and `dpi` applied. `is_table` is false for JSON rows."""
         ids = _ArchivedIds()
         for number, raw in enumerate(rows):
@@ -84,7 +86,7 @@ class Pager:
                 yield self._with_defaults(raw)
                 continue
             source = _lone_image(fields)
-            document = _PICTURE if source is None else self._document(str(number), raw, source, finished)
+            document = _PICTURE if source is None else self._document(str(number), raw, source)
             if isinstance(document, Failure):
                 self._unused.clear()
                 yield raw._replace(failure=document)
@@ -105,16 +107,16 @@ class Pager:
         wanted = {name: value for name, value in defaults.items() if raw.value.get(name) is None}
         return raw._replace(value={**raw.value, **_given(wanted)})
 
-    def _document(self, key: str, raw: RawRow, source: Any, finished: FinishedPages) -> _Document | Failure:
+    def _document(self, key: str, raw: RawRow, source: Any) -> _Document | Failure:
         """What the first pass over the input found, so that every pass gives the same rows."""
         document = self._documents.get(key)
-        if document is None and not self._has_seen_all and (document := self._count(raw, source, finished)):
+        if document is None and not self._has_seen_all and (document := self._count(raw, source)):
             self._documents.add(key, document)
         if isinstance(document, _Document):
             self._unused -= {"pages", "dpi"} if document.is_pdf else {"pages"}
         return document or _PICTURE
 
-    def _count(self, raw: RawRow, source: Any, finished: FinishedPages) -> _Document | Failure | None:
+    def _count(self, raw: RawRow, source: Any) -> _Document | Failure | None:
         """None for what is plainly no document. One that is gone has the pages that it had."""
         try:
             if not self._may_have_pages(source):
@@ -122,14 +124,14 @@ class Pager:
         except MMProcError as error:  # for a picture, the row's worker reports it
             found = Failure.of(error) if _is_plainly_paged(source) else None
         else:
-            counted = self._worker.run(pickle.dumps(source, protocol=5))
-            if not isinstance(counted, Failure):
-                return counted
-            found = counted
+            document = self._worker.run(pickle.dumps(source, protocol=5))
+            if not isinstance(document, Failure):
+                return document
+            found = document
         if isinstance(source, bytes):  # it is not gone, but damaged
             return found
-        pages = finished(own_id(raw.value) or raw.default_id)
-        return _Document(pages, is_pdf=media_kind(source) != "tiff") if pages else found
+        earlier = self._counted(own_id(raw.value) or raw.default_id)
+        return _Document(*earlier) if earlier else found
 
     def _may_have_pages(self, source: Any) -> bool:
         """Told by its first bytes, except for a URL: see `FetchedRow` for those that do not say."""
@@ -156,7 +158,7 @@ class Pager:
         stand_in, content = self._shared(source)
         reading = _given({"document": stand_in, "dpi": self._options.dpi if document.is_pdf else None})
         earlier = raw.released or ReleasedRow(name, lambda: raw.value)
-        raw = raw._replace(page_count=document.pages, document=content)
+        raw = raw._replace(document=content)
 
         def page_of(value: Mapping[str, Any], owner: str, page: int) -> dict[str, Any]:
             own = {key: item for key, item in value.items() if key not in _image_fields(value) | {"id"}}

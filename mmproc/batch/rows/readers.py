@@ -11,7 +11,7 @@ from mmproc.batch.rows.files import InputFile
 from mmproc.batch.rows.jsonfile import read_json_rows
 from mmproc.batch.rows.kinds import kind_of_content, kind_of_name
 from mmproc.batch.rows.media_fields import is_relative_path, replace_sources
-from mmproc.batch.rows.row import RawRow, Unreadable
+from mmproc.batch.rows.row import RawRow, ReleasedCells, Unreadable
 from mmproc.batch.rows.row_options import RowOptions
 from mmproc.batch.rows.tables.archives import archive_table
 from mmproc.batch.rows.tables.arrow import arrow_file_table, parquet_table
@@ -107,9 +107,9 @@ def _open_table(file: InputFile, kind: str, options: RowOptions, limits: Limits)
         case "arrow":
             return arrow_file_table(file)
         case "csv":
-            return csv_table(file, options.named_columns)
+            return csv_table(file, options)
         case "xlsx":
-            return xlsx_table(file, options.named_columns)
+            return xlsx_table(file, options)
         case "tar" | "zip":
             return archive_table(file, kind, options, limits)
         case "other sheet":
@@ -123,6 +123,9 @@ def _placed(rows: Iterator[RawRow], file: InputFile) -> Iterator[RawRow]:
     def beside(source: str) -> str:
         return file.beside(source) if is_relative_path(source) else source
 
+    def place_released(cells: ReleasedCells) -> ReleasedCells:
+        return cells._replace(changed_fields=lambda: replace_sources(cells.changed_fields(), beside))
+
     lies_in_base_dir = file.folder.is_local and "/" not in file.name
     for raw in rows:
         if file.folder.is_local:  # object storage refuses a read of an object that was replaced
@@ -130,5 +133,6 @@ def _placed(rows: Iterator[RawRow], file: InputFile) -> Iterator[RawRow]:
         if lies_in_base_dir or isinstance(raw.value, Unreadable):
             yield raw
         else:
-            yield raw._replace(value=replace_sources(raw.value, beside))
+            cells = raw.released_cells and place_released(raw.released_cells)
+            yield raw._replace(value=replace_sources(raw.value, beside), released_cells=cells)
     file.check_unchanged()
