@@ -28,10 +28,12 @@ class ReleasedRow(NamedTuple):
 
 
 class ReleasedCells(NamedTuple):
-    """What ae4778e made otherwise of a table's row. Paths and pages that come later do not affect it."""
+    """What ae4778e made of a table's row. It is worked out only for a finished row whose digest differs."""
 
-    fields: Mapping[str, Any]
-    """None for a field that it did not read."""
+    id: str | None
+    """None if it is the same."""
+    changed_fields: Callable[[], Mapping[str, Any]]
+    """Only those that differ, so that the others keep their placed paths and pages. None for one it lacked."""
     kept: Mapping[str, Any]
 
 

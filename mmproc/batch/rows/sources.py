@@ -97,12 +97,13 @@ class RowSource:
             return older
 
         def digested() -> Any:
-            value = {name: cell for name, cell in raw.value.items() if name not in cells.fields}
-            value |= {name: cell for name, cell in cells.fields.items() if cell is not None}
+            changed = cells.changed_fields()
+            value = {name: cell for name, cell in raw.value.items() if name not in changed}
+            value |= {name: cell for name, cell in changed.items() if cell is not None}
             row = self.options.with_defaults(value)
-            return [row, to_json({**raw.kept, **cells.kept})] if raw.kept else row
+            return [row, to_json(cells.kept)] if cells.kept else row
 
-        return ReleasedRow(own_id(cells.fields) or (older.id if older else row_id), digested, older)
+        return ReleasedRow(cells.id or (older.id if older else row_id), digested, older)
 
 
 class _UniqueIds:

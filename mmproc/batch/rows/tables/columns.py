@@ -47,8 +47,9 @@ class Columns:
     """By field: the columns that say which part of a video to read."""
     suspects: Sequence[str]
     """Columns that may hold media, but are not read. Messages with no media of their own need a decision."""
-    unread_before: Sequence[str]
-    """The fields that ae4778e did not take from this table, and that its digests therefore lack."""
+    released_media: Mapping[str, str | None]
+    released_request: Mapping[str, str]
+    """The same two as ae4778e chose them, for the digests of the rows that it finished."""
     kept: Mapping[str, str]
     """By the names that the user gave, as is `template`."""
     template: Mapping[str, str]
@@ -85,7 +86,8 @@ def choose_columns(table: Table, options: RowOptions) -> Columns:
     template = {name: _require(names, name, advice) for name in options.template_columns}
     request = _request_columns(table, options)
     question = next(iter(request), None)
-    unread_before = [*_unread_before(request, table, options), *_TIMES]
+    released_request = _released_request(request, table, options)
+    named_media = media
 
     taken = {id_column, *request.values()}
     suspects: list[str] = []
@@ -94,8 +96,6 @@ def choose_columns(table: Table, options: RowOptions) -> Columns:
     elif question in ("messages", "conversations") or _holds_messages(table, request.get("prompt")):
         media = _standard_media_columns(table)
         suspects = [] if media else suspect_columns(table, taken)
-        if question == "messages" and options.prompt is None and not table.holds_requests:
-            unread_before += MEDIA_FIELDS
     else:
         media = _obvious_media_columns(table, taken)
         if (
@@ -107,7 +107,10 @@ def choose_columns(table: Table, options: RowOptions) -> Columns:
 
     may_have_video = question is not None or table.holds_requests or set(media.values()) - {"image"}
     times = _columns_for(names, _TIMES) if may_have_video else {}
-    return Columns(media, id_column, request, times, suspects, unread_before, kept, template)
+    released_media = named_media if "messages" in released_request else media
+    return Columns(
+        media, id_column, request, times, suspects, released_media, released_request, kept, template
+    )
 
 
 def name_one(names: Sequence[str]) -> str:
@@ -131,11 +134,11 @@ def _request_columns(table: Table, options: RowOptions) -> dict[str, str]:
     return {}
 
 
-def _unread_before(request: Mapping[str, str], table: Table, options: RowOptions) -> list[str]:
-    if table.holds_requests:
-        return ["conversations", "completion"]
-    read = ("prompt", "system") if "prompt" in request else ("messages",)
-    return [field for field in request if field not in read or options.prompt is not None]
+def _released_request(request: Mapping[str, str], table: Table, options: RowOptions) -> dict[str, str]:
+    if table.holds_requests or options.prompt is not None:
+        return {}
+    fields = ("prompt", "system") if "prompt" in request else ("messages",)
+    return {field: request[field] for field in fields if field in request}
 
 
 def _columns_for(names: Sequence[str], fields: Sequence[str]) -> dict[str, str]:

@@ -12,6 +12,7 @@ from typing import Any
 
 from mmproc.batch.cells import encode_schema, to_json
 from mmproc.batch.failures import Failure
+from mmproc.batch.rows.digest import digest_of
 from mmproc.batch.rows.ids import as_id, own_id
 from mmproc.batch.rows.kinds import field_for, media_kind
 from mmproc.batch.rows.requests import request_fields
@@ -68,18 +69,23 @@ class TableRows:
             raw = RawRow(row.line, default_id, value, failure, kept, self._kept_schema, released, spare_id)
             yield raw._replace(released_cells=self._released_cells(row, value))
 
+    def _own_fields(self, cells: Mapping[str, Any]) -> dict[str, Any]:
+        """What a JSON row spells itself, and no column replaces."""
+        if not self._holds_requests:
+            return {}
+        replaced = [*self._columns.media, *MEDIA_FIELDS] if self._columns.media else []
+        if cells.get("document") is None:  # so these are columns of the user's own
+            replaced += OPTION_FIELDS
+        if self._columns.id is not None:
+            replaced.append("id")
+        return {name: cell for name, cell in request_fields(cells).items() if name not in replaced}
+
     def _request(self, row: TableRow) -> tuple[dict[str, Any], Failure | None]:
         """The row as a JSON row would spell it, as far as it could be made."""
         cells, columns = {**row.cells, **(row.shown or {})}, self._columns
-        value = {}
-        if self._holds_requests:
-            replaced = [*columns.media, *MEDIA_FIELDS] if columns.media else []
-            if cells.get("document") is None:  # so these are columns of the user's own
-                replaced += OPTION_FIELDS
-            value = {name: cell for name, cell in request_fields(cells).items() if name not in replaced}
+        value = self._own_fields(cells)
         try:
             if columns.id is not None:
-                value.pop("id", None)
                 value["custom_id"] = _id(cells.get(columns.id))
             if row.failure:
                 return value, row.failure
@@ -152,49 +158,41 @@ class TableRows:
         body = row.get("body")
         return read_example({**row, **body} if isinstance(body, Mapping) else row).media_kinds
 
-    def _released_cells(self, row: TableRow, value: Mapping[str, Any]) -> ReleasedCells | None:
-        """What ae4778e read otherwise, if anything. A finished row's digest may be of that."""
-        cells, fields, kept = row.released or row.cells, {}, {}
-        with suppress(MMProcError):  # then it failed there too
-            fields = self._released_text(row, cells, value) | self._released_media(row, cells, value)
-        fields |= {name: None for name in self._columns.unread_before if name in value}
-        if row.released:
-            kept = {name: cells.get(column) for name, column in self._columns.kept.items()}
-        return ReleasedCells(fields, kept) if fields or kept else None
+    def _released_cells(self, row: TableRow, value: Mapping[str, Any]) -> ReleasedCells:
+        cells, columns = row.released or row.cells, self._columns
+        old_id = None
+        if columns.id is not None and (row.released or row.shown):
+            with suppress(RequestError):
+                old_id = _id(cells.get(columns.id))
 
-    def _released_text(
-        self, row: TableRow, cells: Mapping[str, Any], value: Mapping[str, Any]
-    ) -> dict[str, Any]:
-        columns = self._columns
-        fields: dict[str, Any] = {}
-        if columns.id is not None:
-            fields["custom_id"] = _id(cells.get(columns.id))
-        if self._options.prompt_template is not None and (row.released or row.shown):
-            fields["prompt"] = self._filled_template(cells)
-        for field, column in ({} if self._holds_requests else columns.request).items():
-            if field in ("prompt", "system") and field in value:
-                fields[field] = _as_text(cells.get(column))
-            elif field == "messages" and row.released and cells.get(column) != row.cells.get(column):
-                fields[field] = decoded(field, cells.get(column))
-        return {
-            name: old for name, old in fields.items() if name == "messages" or _differs(old, value.get(name))
-        }
+        def changed_fields() -> dict[str, Any]:
+            old = self._released_request(cells)
+            differing = {
+                name: cell for name, cell in old.items() if digest_of(cell) != digest_of(value.get(name))
+            }
+            return dict.fromkeys(value.keys() - old.keys()) | differing
 
-    def _released_media(
-        self, row: TableRow, cells: Mapping[str, Any], value: Mapping[str, Any]
-    ) -> dict[str, Any]:
-        """It took a list in a cell, and the text of a link, for one path."""
-        fields: dict[str, Any] = {}
-        for column, field in self._columns.media.items():
-            cell = cells.get(column)
-            if column in (row.media or ()) or (isinstance(cell, str) and listed_sources(cell) is not cell):
-                fields |= dict.fromkeys(value.keys() & MEDIA_FIELDS)
-                fields |= {} if is_empty(cell) else _media_field(column, cell, field)
-        return fields
+        kept = {name: cells.get(column) for name, column in columns.kept.items()}
+        return ReleasedCells(None if old_id == value.get("custom_id") else old_id, changed_fields, kept)
 
-
-def _differs(text: str | None, value: Any) -> bool:
-    return not isinstance(value, str | None) or value != text
+    def _released_request(self, cells: Mapping[str, Any]) -> dict[str, Any]:
+        """The row as ae4778e spelt it, up to its first fault. Users' outputs hold digests of this."""
+        columns, value = self._columns, self._own_fields(cells)
+        with suppress(MMProcError):
+            if columns.id is not None:
+                value["custom_id"] = _id(cells.get(columns.id))
+            if self._options.prompt_template is not None:
+                value["prompt"] = self._filled_template(cells)
+            for field, column in columns.released_request.items():
+                if not is_empty(cell := cells.get(column)):
+                    value[field] = decoded(field, cell) if field == "messages" else _as_text(cell)
+                elif field != "system":
+                    return value
+            for column, kind in columns.released_media.items():
+                if is_empty(cell := cells.get(column)):
+                    return value
+                value |= _media_field("", list(cell) if holds_objects(cell) else cell, kind)
+        return value
 
 
 def _id(cell: Any) -> str | None:
