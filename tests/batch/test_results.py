@@ -173,7 +173,7 @@ def test_a_job_exports_its_answers_and_retries_the_cut_ones(model, folder):
         },
         {"id": "bad", "prompt": "What?", "image": "absent.png"},
     ]
-    out, options = folder / "out.jsonl", {"max_model_len": 200}
+    out, options = folder / "out.jsonl", {"max_model_len": 200, "allow_text_only": True}
     assert run_batch(model, rows, out, SHORT, **options).cut_short == 1
     before = read_output(out)
     resumed = run_batch(model, rows, out, SHORT, export=folder / "t.jsonl", **options)
