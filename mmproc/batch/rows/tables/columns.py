@@ -87,7 +87,7 @@ def choose_columns(table: Table, options: RowOptions) -> Columns:
     request = _request_columns(table, options)
     question = next(iter(request), None)
     released_request = _released_request(request, table, options)
-    named_media = media
+    released_media = media
 
     taken = {id_column, *request.values()}
     suspects: list[str] = []
@@ -96,8 +96,10 @@ def choose_columns(table: Table, options: RowOptions) -> Columns:
     elif question in ("messages", "conversations") or _holds_messages(table, request.get("prompt")):
         media = _standard_media_columns(table)
         suspects = [] if media else suspect_columns(table, taken)
+        if "messages" not in released_request and not (table.holds_requests and question == "messages"):
+            released_media = _by_name(_candidates(table, taken)[:1])
     else:
-        media = _obvious_media_columns(table, taken)
+        media = released_media = _obvious_media_columns(table, taken)
         if (
             not media
             and not options.allow_text_only
@@ -107,7 +109,6 @@ def choose_columns(table: Table, options: RowOptions) -> Columns:
 
     may_have_video = question is not None or table.holds_requests or set(media.values()) - {"image"}
     times = _columns_for(names, _TIMES) if may_have_video else {}
-    released_media = named_media if "messages" in released_request else media
     return Columns(
         media, id_column, request, times, suspects, released_media, released_request, kept, template
     )
@@ -173,7 +174,11 @@ def _obvious_media_columns(table: Table, taken: set[str | None]) -> dict[str, st
         raise OptionError(f"several columns may hold the media: {name_one(candidates)}")
     if not candidates and not table.sample:  # an empty table has only its names
         candidates = [name for name in table.names if is_familiar(name)][:1]
-    return {name: "video" if "video" in plain_name(name) else None for name in candidates}
+    return _by_name(candidates)
+
+
+def _by_name(columns: Sequence[str]) -> dict[str, str | None]:
+    return {name: "video" if "video" in plain_name(name) else None for name in columns}
 
 
 def suspect_columns(table: Table, taken: set[str | None]) -> list[str]:

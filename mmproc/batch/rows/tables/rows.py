@@ -178,16 +178,18 @@ class TableRows:
     def _released_request(self, cells: Mapping[str, Any]) -> dict[str, Any]:
         """The row as ae4778e spelt it, up to its first fault. Users' outputs hold digests of this."""
         columns, value = self._columns, self._own_fields(cells)
-        with suppress(MMProcError):
+        with suppress(MMProcError, ValueError, RecursionError):
             if columns.id is not None:
                 value["custom_id"] = _id(cells.get(columns.id))
             if self._options.prompt_template is not None:
                 value["prompt"] = self._filled_template(cells)
             for field, column in columns.released_request.items():
                 if not is_empty(cell := cells.get(column)):
-                    value[field] = decoded(field, cell) if field == "messages" else _as_text(cell)
+                    value[field] = cell if field == "messages" else _as_text(cell)
                 elif field != "system":
                     return value
+            if columns.released_request and isinstance(value.get("messages"), str):
+                value["messages"] = json.loads(value.pop("messages"))
             for column, kind in columns.released_media.items():
                 if is_empty(cell := cells.get(column)):
                     return value
