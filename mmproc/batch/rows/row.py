@@ -33,7 +33,7 @@ class ReleasedCells(NamedTuple):
     id: str | None
     """None if it is the same."""
     changed_fields: Callable[[], Mapping[str, Any]]
-    """Only those that differ, so that the others keep their placed paths and pages. None for one it lacked."""
+    """Only those that differ, so that others keep their placed paths and pages. None for one it lacked."""
     kept: Mapping[str, Any]
 
 

@@ -57,7 +57,12 @@ class Columns:
     @property
     def used(self) -> list[str]:
         roles = (self.request, self.times, self.kept, self.template)
-        names = [*self.media, self.id, *(name for role in roles for name in role.values())]
+        names = [
+            *self.media,
+            *self.released_media,
+            self.id,
+            *(name for role in roles for name in role.values()),
+        ]
         return [name for name in dict.fromkeys(names) if name is not None]
 
 
