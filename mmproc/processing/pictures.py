@@ -36,12 +36,18 @@ class Pictures:
 
     pixels: Pixels = field(repr=False)
     """(frames, height, width, 3). An image is one frame."""
-    frames: Frames | None = None
-    """Which of a video's frames these are."""
+    plan: ItemPlan
+    num_tokens: int
+    """Without a family, an equal share of all the items' tokens."""
     clip: Clip | None = None
     """The whole video."""
     losses: Sequence[str] = ()
     """What a damaged file lacked."""
+
+    @property
+    def frames(self) -> Frames | None:
+        """Which of a video's frames these are."""
+        return self.plan.frames
 
 
 @dataclass(frozen=True)
@@ -86,6 +92,9 @@ def with_pictures(processor: MultiModalProcessor, messages: Any, **options: Any)
         }
     # Without a family, only transformers' processor knows how many tokens an item has.
     num_tokens = len(draft) if processor.is_native else processor.count_tokens(messages, **options)
+    if pictures and not processor.is_native:  # the draft has one token for each
+        share = (num_tokens - len(draft)) // len(pictures) + 1
+        pictures = {part: replace(each, num_tokens=share) for part, each in pictures.items()}
     losses = [f"{part.where}: {loss}" for part, each in pictures.items() for loss in each.losses]
     return PicturedChat(prompt.messages, prompt.text, pictures, num_tokens, (*draft.changes, *losses))
 
@@ -99,7 +108,9 @@ def _pictures(pipeline: Pipeline, item: Item, plan: ItemPlan, company: Sequence[
     else:
         with located(item.part.where):
             pixels = _decode(pipeline, item, plan, size)
-    return Pictures(pixels, plan.frames, item.header.clip, item.reader.losses if item.reader else ())
+    return Pictures(
+        pixels, plan, plan.num_tokens, item.header.clip, item.reader.losses if item.reader else ()
+    )
 
 
 def _size_to_send(pipeline: Pipeline, item: Item, plan: ItemPlan, company: Sequence[Item]) -> Size:

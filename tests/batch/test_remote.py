@@ -1,6 +1,7 @@
 """Jobs on a server: `mmproc serve` itself, and a stand-in on loopback that misbehaves on request."""
 
 import base64
+import functools
 import io
 import json
 import os
@@ -12,6 +13,7 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import av
+import httpx
 import numpy as np
 import pytest
 from PIL import Image
@@ -20,15 +22,26 @@ from mmproc import GenerationConfig, MultiModalProcessor, load_image
 from mmproc.batch import run_batch
 from mmproc.batch.failures import Failure
 from mmproc.batch.job_options import JobOptions
+from mmproc.batch.workers.answering import Answerer
 from mmproc.batch.workers.preparing import Preparer
 from mmproc.batch.workers.remote import client
 from mmproc.batch.workers.remote.backend import RemoteBackend
-from mmproc.batch.workers.remote.options import RemoteOptions
-from mmproc.errors import BatchError, ContextLengthError, OptionError, OptionWarning
+from mmproc.batch.workers.remote.options import RemoteOptions, key_variable
+from mmproc.errors import BatchError, ContextLengthError, OptionError, OptionWarning, RequestError
 from mmproc.generation.config.fields import TYPES
 from mmproc.processing.pictures import with_pictures
 from tests.anymodel.strangers import shared
-from tests.batch.helpers import SHORT, chat, line_count, questions, read_output, run, text_of, write_rows
+from tests.batch.helpers import (
+    SHORT,
+    chat,
+    line_count,
+    questions,
+    read_output,
+    run,
+    schema_format,
+    text_of,
+    write_rows,
+)
 from tests.server.servers import KEY, Server
 from tests.support.checkpoints import ALL_NAMES
 from tests.support.media import SAMPLES, photo
@@ -37,18 +50,20 @@ SECRET = "sk-0123456789secret"
 ANSWER = {
     "choices": [{"index": 0, "message": {"role": "assistant", "content": "ok"}, "finish_reason": "stop"}]
 }
+GREETING = [{"role": "user", "content": "Hi"}]
 UNUSED_URL = "http://127.0.0.1:1/v1"  # for packing, which sends nothing
 
 
 @pytest.fixture(autouse=True)
 def environment(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", SECRET)
+    monkeypatch.delenv("MMPROC_API_KEY", raising=False)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setattr(client, "_FIRST_PAUSE", 0.002)
 
 
 class StandIn(ThreadingHTTPServer):
-    """`reply(body)` gives a status, a JSON body and any headers, or None to drop the connection."""
+    """`reply(body)` gives a status, a body and any headers, None to drop the connection, or a writer."""
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
@@ -69,6 +84,10 @@ class Handler(BaseHTTPRequestHandler):
             {"time": time.monotonic(), "path": self.path, "body": body, **self.headers}
         )
         if reply := self.server.reply(body):
+            if callable(reply):
+                with suppress(OSError):
+                    reply(self.wfile)
+                return
             status, content, *headers = reply
             with suppress(OSError):  # the job may have ended
                 self.send_response(status)
@@ -142,7 +161,7 @@ def test_mmproc_serve_answers_a_job_as_it_answers_the_original_files(model, fold
     with Server(model, "--allow-dir", folder, "--allow-dir", SAMPLES) as served, warnings.catch_warnings():
         warnings.simplefilter("error", OptionWarning)  # as it would be if a token count differed
         summary = run_batch(model, rows, folder / "out.jsonl", SHORT, base_url=f"{served.url}/v1")
-        assert not summary.failed
+        assert summary.errors.keys() <= {"answer_cut"} and summary.failed <= 1  # the JSON
         for name, record in read_output(folder / "out.jsonl").items():
             direct = served.http.post("/v1/chat/completions", json=bodies[name] | {"max_tokens": 6}).json()
             answer = record["response"]["body"]
@@ -289,7 +308,7 @@ def test_every_generation_option_is_sent_or_refused(model):
     ("options", "message"),
     [
         ({"base_url": "127.0.0.1:1"}, "must be an http or https URL"),
-        ({"base_url": "http://me:hunter2@127.0.0.1:1/v1"}, "put the key in OPENAI_API_KEY"),
+        ({"base_url": "http://me:hunter2@127.0.0.1:1/v1"}, "put the key in MMPROC_API_KEY"),
         ({"engine_options": {"concurency": 2}}, "did you mean 'concurrency'"),
         ({"engine_options": {"concurrency": 0}}, "concurrency must be"),
         ({"dtype": "bfloat16"}, "the server runs the model"),
@@ -347,7 +366,7 @@ def test_a_rate_limit_uses_up_no_retries_while_other_rows_are_answered(server):
 def test_a_row_that_the_server_refuses_or_fails_on_fails_alone(server):
     server.replies(error(400, "too odd"))
     assert complete(server.url) == Failure("invalid_request", "the server refused it with HTTP 400: too odd")
-    assert len(server.requests) == 1
+    assert [request["body"]["messages"] for request in server.requests[1:]] == [GREETING]
     server.replies((400, {"error": {"message": "too long", "code": "context_length_exceeded"}}))
     assert complete(server.url).code == "context_length_exceeded"
 
@@ -364,6 +383,8 @@ def test_a_row_that_the_server_refuses_or_fails_on_fails_alone(server):
         (None, "no answer in 3 tries: RemoteProtocolError"),
         ((200, "<html>"), "not a chat completion"),
         (error(401), "check OPENAI_API_KEY"),
+        (error(400, "API key not valid"), "not even a greeting.*API key not valid.*check OPENAI_API_KEY"),
+        (error(403), "not even a greeting"),
         (error(404), "check --served-model-name"),
         (error(307, "moved", ("Location", "/elsewhere")), "check the base URL"),
     ],
@@ -422,7 +443,7 @@ def test_the_command_needs_no_torch_warns_once_and_never_shows_the_key(model, fo
             return error(400, f"Bearer {SECRET} sent this")
         if "Question 4" in str(body):
             return error(401, f"Incorrect API key provided: {SECRET}.")
-        return 200, ANSWER | {"echo": SECRET, "usage": {"prompt_tokens": 1, "completion_tokens": 1}}
+        return 200, ANSWER | {"echo": SECRET, "usage": {"prompt_tokens": 999, "completion_tokens": 1}}
 
     server.reply = reply
     blockers = folder / "blockers"  # the workers get this path too
@@ -438,7 +459,7 @@ def test_the_command_needs_no_torch_warns_once_and_never_shows_the_key(model, fo
     )
 
     assert result.returncode == 1 and "Incorrect API key provided: [key]" in result.stderr
-    assert result.stderr.count("warning: the server counts 1 prompt tokens") == 1
+    assert result.stderr.count("warning: the server counts 999 prompt tokens") == 1
     assert (
         "Bearer [key] sent this" in read_output(output)["q1"]["error"]["message"] and line_count(output) == 4
     )
@@ -453,3 +474,236 @@ def test_a_key_that_no_header_can_hold_is_refused_unprinted(monkeypatch):
     with pytest.raises(OptionError, match="one line of ASCII") as refusal:
         complete(UNUSED_URL)
     assert SECRET not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("url", "environ", "variable"),
+    [
+        ("https://api.openai.com/v1", {"MMPROC_API_KEY": "m"}, "OPENAI_API_KEY"),
+        ("https://eu.api.openai.com/v1", {}, "OPENAI_API_KEY"),
+        ("http://api.openai.com/v1", {}, "MMPROC_API_KEY"),
+        ("https://api.openai.com.example/v1", {}, "MMPROC_API_KEY"),
+        ("https://notapi.openai.com/v1", {}, "MMPROC_API_KEY"),
+        ("http://localhost:8000/v1", {}, "OPENAI_API_KEY"),
+        ("http://[::1]:8000/v1", {}, "OPENAI_API_KEY"),
+        ("http://127.0.0.1:8000/v1", {"MMPROC_API_KEY": "m"}, "MMPROC_API_KEY"),
+        ("http://127.0.0.1.example/v1", {}, "MMPROC_API_KEY"),
+        ("https://a.example/v1", {"OPENAI_BASE_URL": "https://A.example:443/v1/"}, "OPENAI_API_KEY"),
+        ("http://a.example/v1", {"OPENAI_BASE_URL": "https://a.example/v1"}, "MMPROC_API_KEY"),
+        ("https://a.example:8443/v1", {"OPENAI_BASE_URL": "https://a.example/v1"}, "MMPROC_API_KEY"),
+        ("https://b.example/v1", {"OPENAI_BASE_URL": "https://a.example/v1"}, "MMPROC_API_KEY"),
+    ],
+)
+def test_openais_key_goes_to_no_other_server(url, environ, variable):
+    assert key_variable(httpx.URL(url), {"OPENAI_API_KEY": SECRET, **environ}) == variable
+
+
+def test_a_forbidden_row_fails_alone_even_if_the_model_takes_no_max_tokens(server):
+    server.reply = lambda body: (
+        error(403, "flagged")
+        if "the row" in str(body)
+        else error(400)
+        if "max_tokens" in body
+        else (200, ANSWER)
+    )
+    assert complete(server.url) == Failure("content_filtered", "the server refused it with HTTP 403: flagged")
+
+
+@pytest.mark.parametrize(
+    "details",
+    [
+        {"code": 400, "type": "exceed_context_size_error", "message": "too big"},
+        {"code": 400, "message": "This model's maximum context length is 4096 tokens."},
+        {"message": "The input (9000 tokens) is longer than the model's context length (4096 tokens)."},
+    ],
+)
+def test_each_servers_word_for_a_full_context_is_known(server, details):
+    server.replies((400, {"error": details}))
+    assert complete(server.url).code == "context_length_exceeded"
+
+
+@pytest.mark.parametrize("opening", [b"HTTP/1.0 200 OK\r\n\r\n", b"HTTP/1.0 200 OK\r\nSlow:"])
+def test_the_timeout_covers_a_reply_that_never_ends(server, opening):
+    has_given_up = threading.Event()
+
+    def drip(out):
+        out.write(opening)
+        while not has_given_up.wait(0.02):
+            out.write(b" ")
+
+    server.reply = lambda body: drip
+    with pytest.raises(BatchError, match="no whole reply within timeout"):
+        complete(server.url, timeout=0.2, max_retries=0)
+    has_given_up.set()
+
+
+def test_an_endless_reply_fails_its_row_at_the_limit(server):
+    def flood(out):
+        out.write(b"HTTP/1.0 200 OK\r\n\r\n")
+        while True:
+            out.write(b" " * 4096)
+
+    server.replies(flood)
+    assert complete(server.url, max_reply_bytes=10_000).code == "limit_exceeded"
+
+
+def answered(content="ok", reason="stop", usage=None, **message):
+    choice = {"message": {"content": content, **message}, "finish_reason": reason}
+    return {"choices": [choice], "usage": usage}
+
+
+def calling(name, arguments, reason="tool_calls"):
+    return answered(None, reason, tool_calls=[{"function": {"name": name, "arguments": arguments}}])
+
+
+@functools.cache
+def preparer_of(model):
+    preparer = Preparer(model, JobOptions.from_keywords({}, default_workers=1), SAMPLES)
+    preparer.packer = RemoteBackend.packer(preparer.processor, preparer.options, {"base_url": UNUSED_URL})
+    return preparer
+
+
+def outcome_of(model, server, row, **options):
+    """What a job makes of the server's reply to this row."""
+    preparer = preparer_of(model)
+    answerer = Answerer(RemoteBackend(preparer.processor, {"base_url": server.url, **options}))
+    assert answerer.add("row", preparer({"prompt": "Why?", **row})) is None
+    while not (ended := dict(answerer.step())):
+        pass
+    return ended["row"]
+
+
+PRICE = {"type": "object", "properties": {"total": {"multipleOf": 0.01}}, "required": ["total"]}
+PRICED = {"response_format": schema_format(PRICE)}
+STRICT = {"tools": [{"type": "function", "function": {"name": "pay", "parameters": PRICE, "strict": True}}]}
+PICTURED = {"image": photo(448, 448)}
+
+
+@pytest.mark.parametrize(
+    ("row", "reply", "code"),
+    [
+        ({}, answered("Half an", "error"), "generation_failed"),
+        ({}, answered("Half", "abort"), "generation_failed"),
+        ({}, answered("Half") | {"error": {"message": "upstream timed out"}}, "generation_failed"),
+        ({}, {"choices": [{"message": {}}]}, "generation_failed"),
+        ({}, answered(None, reasoning_content="Hm."), "generation_failed"),
+        ({}, answered("", None), "generation_failed"),
+        ({}, answered("", "stop"), None),
+        ({}, answered("ok", None), None),
+        ({}, answered("ok", "eos_token"), None),
+        ({}, answered("Ha", "content_filter"), "content_filtered"),
+        ({}, answered(None, refusal="I can't."), "content_filtered"),
+        ({"n": 3, "temperature": 1}, answered(), "invalid_answer"),
+        (PRICED, answered("Sure! It is 5."), "invalid_answer"),
+        (PRICED, answered('{"sum": 5}'), "invalid_answer"),
+        (PRICED, answered('{"total": NaN}'), "invalid_answer"),
+        (PRICED, answered('{"total": 19.99}'), None),
+        ({"response_format": {"type": "json_object"}}, answered("[]"), "invalid_answer"),
+        ({"tools": TOOLS, "tool_choice": "required"}, answered(), "invalid_answer"),
+        ({"tools": TOOLS}, calling("look", '{"at": '), "invalid_answer"),
+        ({"tools": TOOLS}, calling("look", ""), None),
+        (STRICT, calling("pay", "{}"), "invalid_answer"),
+        (STRICT, calling("steal", "{}"), "invalid_answer"),
+        (STRICT, calling("pay", {"total": 5}), None),
+        (PICTURED, answered(usage={"prompt_tokens": 20}), "prompt_incomplete"),
+        (PICTURED, answered(usage={"prompt_tokens": 0}), None),
+        ({"prompt": "so " * 500}, answered(usage={"prompt_tokens": 128}), "prompt_incomplete"),
+        ({}, answered("Half", "length"), "answer_cut"),
+        ({}, answered("Half", "MAX_TOKENS"), "answer_cut"),
+        ({"max_tokens": 9}, answered("Half", "length"), None),
+        ({"max_tokens": 9}, answered("Half", "length", {"completion_tokens": 9}), None),
+        ({"max_tokens": 9}, answered("Half", "length", {"completion_tokens": 4}), "answer_cut"),
+        ({"max_tokens": 10**7}, answered("Half", "length"), "answer_cut"),
+        ({"max_tokens": 9, **PRICED}, answered('{"total": 1', "length"), "answer_cut"),
+        ({"max_tokens": 9, "tools": TOOLS}, answered('<tool_call>{"na', "length"), "answer_cut"),
+        ({"max_tokens": 9, "tools": TOOLS}, calling("look", '{"at', "length"), "answer_cut"),
+        ({"max_tokens": 9, "tools": TOOLS}, answered("It is a", "length"), None),
+    ],
+)
+def test_only_a_whole_answer_to_the_whole_row_succeeds(checkpoint, server, row, reply, code):
+    server.replies((200, reply))
+    outcome = outcome_of(checkpoint("qwen3_vl"), server, row)
+    assert (outcome.code if isinstance(outcome, Failure) else None) == code, outcome
+
+
+def test_one_small_picture_among_others_is_missed(model, server):
+    large, small = photo(448, 448), photo(112, 112)
+    without = preparer_of(model)({"prompt": "Why?", "images": [large]}).num_tokens
+    server.replies((200, answered(usage={"prompt_tokens": without})))
+    assert outcome_of(model, server, {"images": [large, small]}).code == "prompt_incomplete"
+
+
+def test_a_server_that_counts_in_another_way_can_be_trusted(model, server):
+    server.replies((200, answered(usage={"prompt_tokens": 20})))
+    assert outcome_of(model, server, PICTURED, check_prompt_tokens=False)["usage"]["prompt_tokens"] == 20
+
+
+def test_parts_are_joined_and_half_an_emoji_is_replaced(model, server):
+    thought = {"type": "thinking", "thinking": [{"type": "text", "text": "Hm."}]}
+    server.replies((200, answered([thought, {"type": "text", "text": "A 🐈 \ud83d"}])))
+    (choice,) = outcome_of(model, server, {})["choices"]
+    assert choice["message"] == {"content": "A 🐈 \ufffd", "reasoning_content": "Hm."}
+
+
+def test_content_tokens_stay_and_control_tokens_go(model, server):
+    box = "<|box_start|>(1,2),(3,4)<|box_end|>"
+    server.reply = lambda body: (
+        200,
+        answered("(1,2),(3,4)" if body.get("skip_special_tokens", True) else box + "<|im_end|>"),
+    )
+    assert outcome_of(model, server, {})["choices"][0]["message"]["content"] == box
+
+    server.reply = lambda body: (
+        error(400, "Unknown: skip_special_tokens") if "skip_special_tokens" in body else (200, ANSWER)
+    )
+    assert outcome_of(model, server, {})["choices"] == ANSWER["choices"]
+
+
+def test_a_cut_answer_stays_failed_until_it_is_retried(model, folder, server):
+    rows, output = write_rows(folder / "in.jsonl", [{"prompt": "Why?"}]), folder / "out.jsonl"
+    server.replies((200, answered("Half", "length")))
+    for _ in range(2):
+        summary = run_batch(model, rows, output, base_url=server.url, workers=1)
+        assert (summary.succeeded, summary.errors, summary.cut_short) == (0, {"answer_cut": 1}, 1)
+    assert text_of(read_output(output)["1"]) == "Half" and len(server.requests) == 1
+    summary = run_batch(model, rows, output, base_url=server.url, workers=1, retry_truncated=True)
+    assert (summary.succeeded, summary.failed, text_of(read_output(output)["1"])) == (1, 0, "ok")
+
+
+@pytest.fixture(scope="module")
+def eight_seconds(tmp_path_factory):
+    path = tmp_path_factory.mktemp("video") / "clip.mp4"
+    with av.open(path, "w") as container:
+        stream = container.add_stream("libx264", rate=10, width=64, height=64)
+        for level in range(80):
+            container.mux(stream.encode(av.VideoFrame.from_image(Image.new("L", (64, 64), 3 * level))))
+        container.mux(stream.encode())
+    return str(path)
+
+
+@pytest.mark.parametrize("options", [{}, {"fps": 5}, {"end_time": 3}])
+@pytest.mark.parametrize("name", ["qwen3_vl", "gemma4", "glm4v", "smolvlm"])
+def test_a_clip_keeps_its_frames_and_times(checkpoint, eight_seconds, name, options):
+    preparer = preparer_of(checkpoint(name))
+    messages = [{"role": "user", "content": [{"type": "video", "video": eight_seconds, **options}, "When?"]}]
+    body = json.loads(preparer({"messages": messages}).packed.data)
+    (there,) = preparer.processor(body["messages"], mm_processor_kwargs=body["mm_processor_kwargs"]).items
+    (here,) = preparer.processor(messages).items
+    assert there.num_tokens == here.num_tokens
+    distinct = len(set(here.timestamps))
+    is_told_seconds = name != "qwen3_vl"  # whole ones
+    assert there.timestamps[:distinct] == pytest.approx(
+        here.timestamps[:distinct], abs=1 if is_told_seconds else 0.25
+    )
+
+
+def test_a_clip_whose_times_cannot_be_sent_is_refused(checkpoint, model, eight_seconds):
+    def row(**video):
+        return {"messages": [{"role": "user", "content": [{"type": "video", **video}]}]}
+
+    late = row(video=eight_seconds, start_time=5)
+    with pytest.raises(RequestError, match="frame is at 5 s"):
+        preparer_of(checkpoint("qwen3_vl"))(late)
+    assert preparer_of(model)(late).packed  # this model is told only the frames' distances
+    with pytest.raises(RequestError, match="unevenly"):
+        preparer_of(model)(row(video=[photo(56, 56)] * 6, timestamps=[0, 1, 2, 3, 30, 31]))

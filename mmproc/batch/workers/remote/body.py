@@ -9,12 +9,13 @@ from typing import Any
 from mmproc.batch.job_options import JobOptions
 from mmproc.batch.workers.preparing import Packed, Prepared
 from mmproc.batch.workers.remote.content import openai_messages
+from mmproc.batch.workers.remote.replies import check_schemas
 from mmproc.errors import OptionError
 from mmproc.generation.config.generation_config import GenerationConfig
 from mmproc.generation.config.resolve import checkpoint_defaults, resolve
 from mmproc.generation.config.room import answer_limit, context_limit
-from mmproc.processing.pictures import with_pictures
-from mmproc.processing.processor import MultiModalProcessor
+from mmproc.processing.pictures import PicturedChat, with_pictures
+from mmproc.processing.processor import MultiModalProcessor, pipeline_of
 from mmproc.protocols.openai.requests import THOUGHT_TOKENS, ChatRequest
 
 _SAME_NAME = (
@@ -52,6 +53,7 @@ class BodyPacker:
     def __init__(self, processor: MultiModalProcessor, options: JobOptions, model_name: str) -> None:
         _refuse_template(options.processor)
         _refuse_unsendable(options.config)  # or every row would fail
+        check_schemas(options.config)
         self._processor = processor
         self._model_name = model_name
         self._defaults = checkpoint_defaults(processor.checkpoint, processor.tokenizer)
@@ -64,12 +66,17 @@ class BodyPacker:
         _refuse_template(call_options)
         _refuse_template(call_options.get("chat_template_kwargs", {}))
         _refuse_unsendable(config, request.reasoning_effort)
+        check_schemas(config)
         resolved = resolve(config, self._defaults)
         chat = with_pictures(self._processor, request.messages, **call_options)
+        encoding = pipeline_of(self._processor).encoding if self._processor.is_native else None
+        has_video = any(pictures.frames for pictures in chat.pictures.values())
 
         fields = {
             "model": self._model_name,
-            "messages": openai_messages(chat),
+            "messages": openai_messages(chat, encoding),
+            # The frames are chosen already, and a server would choose among them again.
+            "mm_processor_kwargs": {"do_sample_frames": False} if has_video and encoding else None,
             "reasoning_effort": request.reasoning_effort,
             **{name: getattr(config, name) for name in _SAME_NAME},
             **self._lengths(resolved, chat.num_tokens),
@@ -78,7 +85,8 @@ class BodyPacker:
             **_template_fields(call_options),
         }
         body = {name: value for name, value in fields.items() if value is not None}
-        return Prepared(chat.num_tokens, config, packed=Packed(json.dumps(body).encode(), chat.changes))
+        packed = Packed(json.dumps(body).encode(), chat.changes, _noticeable_tokens(chat))
+        return Prepared(chat.num_tokens, config, packed=packed)
 
     def _lengths(self, config: GenerationConfig, prompt_length: int) -> dict[str, Any]:
         """With no limit asked for, none is sent: the server's context may be shorter than the model's."""
@@ -102,6 +110,12 @@ class BodyPacker:
             "seed": resolved.seed,
             "n": resolved.num_return_sequences,
         }
+
+
+def _noticeable_tokens(chat: PicturedChat) -> int | None:
+    """The least loss of tokens that is more than rounding: half of an image, or one frame of a video."""
+    shares = [each.num_tokens // max(len(each.pixels), 2) for each in chat.pictures.values()]
+    return max(min(shares), 1) if shares else None
 
 
 def _logprobs(config: GenerationConfig) -> dict[str, Any]:

@@ -12,25 +12,32 @@ from typing import Any
 import av
 from PIL import Image
 
+from mmproc.batch.workers.remote.timing import rate_to_send
+from mmproc.encodings import Encoding
+from mmproc.errors import located
 from mmproc.kernel.layout import Pixels
 from mmproc.processing.messages import Message
 from mmproc.processing.parts import MediaPart
 from mmproc.processing.pictures import PicturedChat, Pictures
 
 
-def openai_messages(chat: PicturedChat) -> list[dict[str, Any]]:
+def openai_messages(chat: PicturedChat, encoding: Encoding | None) -> list[dict[str, Any]]:
     """The `messages` of a request. They name no file or URL of the user's."""
-    return [_message(message, chat.pictures) for message in chat.messages]
+    media = {}
+    for part, pictures in chat.pictures.items():
+        with located(part.where):
+            media[part] = _media(pictures, encoding)
+    return [_message(message, media) for message in chat.messages]
 
 
-def _message(message: Message, pictures: Mapping[MediaPart, Pictures]) -> dict[str, Any]:
+def _message(message: Message, media: Mapping[MediaPart, dict[str, Any]]) -> dict[str, Any]:
     fields = dict(message.fields)
     fields.pop("thinking", None)  # the parser's copy of `reasoning_content`
     if "tool_calls" in fields:
         fields["tool_calls"] = [_tool_call(call) for call in fields["tool_calls"]]
     if isinstance(message.content, str):
         return {"role": message.role, "content": message.content, **fields}
-    parts = [_text(part) if isinstance(part, str) else _media(pictures[part]) for part in message.content]
+    parts = [_text(part) if isinstance(part, str) else media[part] for part in message.content]
     return {"role": message.role, "content": parts, **fields}
 
 
@@ -48,10 +55,10 @@ def _text(text: str) -> dict[str, Any]:
     return {"type": "text", "text": text}
 
 
-def _media(pictures: Pictures) -> dict[str, Any]:
+def _media(pictures: Pictures, encoding: Encoding | None) -> dict[str, Any]:
     if pictures.frames is None:
         return {"type": "image_url", "image_url": {"url": _data_url("image/png", _png(pictures.pixels[0]))}}
-    video = _mp4(pictures.pixels, pictures.frames.fps)
+    video = _mp4(pictures.pixels, rate_to_send(pictures.plan, encoding))
     return {"type": "video_url", "video_url": {"url": _data_url("video/mp4", video)}}
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
+from ipaddress import ip_address
 from typing import Any, Self
 
 import httpx
@@ -25,6 +26,8 @@ class RemoteOptions:
     concurrency: int = 32
     max_retries: int = 6
     timeout: float = 600
+    max_reply_bytes: int = 64 * 2**20
+    check_prompt_tokens: bool = True
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> Self:
@@ -40,18 +43,47 @@ class RemoteOptions:
         object.__setattr__(self, "concurrency", checks.count("concurrency", self.concurrency, most=1024))
         object.__setattr__(self, "max_retries", checks.integer("max_retries", self.max_retries))
         object.__setattr__(self, "timeout", checks.positive("timeout", self.timeout, most=1e6))
+        object.__setattr__(self, "max_reply_bytes", checks.count("max_reply_bytes", self.max_reply_bytes))
+        checks.flag("check_prompt_tokens", self.check_prompt_tokens)
 
     @property
     def chat_url(self) -> httpx.URL:
         return _chat_url(self.base_url)
 
 
-def api_key() -> str:
-    """The key in `OPENAI_API_KEY`, or "". It is not among the options, which are printed and pickled."""
-    key = os.environ.get("OPENAI_API_KEY", "").strip()
+def key_variable(url: httpx.URL, environ: Mapping[str, str] = os.environ) -> str:
+    """The environment variable with this server's key. OpenAI's key must not reach another's server."""
+    if url.scheme == "https" and f".{url.host}".endswith(".api.openai.com"):
+        return "OPENAI_API_KEY"
+    if environ.get("OPENAI_API_KEY", "").strip():
+        if _has_origin(url, environ.get("OPENAI_BASE_URL", "")):
+            return "OPENAI_API_KEY"
+        if is_loopback(url) and not environ.get("MMPROC_API_KEY", "").strip():
+            return "OPENAI_API_KEY"
+    return "MMPROC_API_KEY"
+
+
+def api_key(variable: str) -> str:
+    """The key in that variable, or "". It is not among the options, which are printed and pickled."""
+    key = os.environ.get(variable, "").strip()
     if not (key.isascii() and key.isprintable()):  # an HTTP library would print it in its error
-        raise OptionError("OPENAI_API_KEY must be one line of ASCII text")
+        raise OptionError(f"{variable} must be one line of ASCII text")
     return key
+
+
+def is_loopback(url: httpx.URL) -> bool:
+    try:
+        return ip_address(url.host).is_loopback
+    except ValueError:
+        return url.host == "localhost"
+
+
+def _has_origin(url: httpx.URL, base_url: str) -> bool:
+    try:
+        other = _chat_url(base_url)
+    except OptionError:
+        return False
+    return (url.scheme, url.host, url.port) == (other.scheme, other.host, other.port)
 
 
 def _chat_url(base_url: Any) -> httpx.URL:
@@ -64,5 +96,5 @@ def _chat_url(base_url: Any) -> httpx.URL:
     if url.scheme not in ("http", "https") or not url.host or (url.port or 0) > 65535:
         raise OptionError(f"{expected}, got {printable(str(base_url))}")
     if url.userinfo:
-        raise OptionError("base_url must hold no name or password; put the key in OPENAI_API_KEY")
+        raise OptionError("base_url must hold no name or password; put the key in MMPROC_API_KEY")
     return url.copy_with(path=url.path.rstrip("/").removesuffix(_ROUTE) + _ROUTE)
