@@ -47,6 +47,7 @@ def generate(
     document: flags.Documents = None,
     pages: flags.Pages = None,
     dpi: flags.Dpi = None,
+    pdf_password: flags.PdfPassword = None,
     system: flags.System = None,
     prefill: Annotated[
         str | None, typer.Option(metavar="TEXT", help="The start of the answer, for the model to continue.")
