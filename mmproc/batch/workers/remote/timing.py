@@ -35,8 +35,8 @@ def rate_to_send(plan: ItemPlan, encoding: Encoding | None) -> float:
         times -= times[0]
     if times[0] > _TOLERANCE_SECONDS:
         raise RequestError(
-            f"the first chosen frame is at {times[0]:g} s, but a server would tell the model 0 s; in place of "
-            "start_time, cut the clip into a file of its own, or else run the job without --base-url"
+            f"the first chosen frame is at {times[0]:g} s, but a server would tell the model 0 s; in place "
+            "of start_time, cut the clip into a file of its own, or else run the job without --base-url"
         )
     rate = float((len(times) - 1) / times[-1]) if len(times) > 1 else frames.fps
     if np.abs(times - np.arange(len(times)) / rate).max() > _TOLERANCE_SECONDS:
