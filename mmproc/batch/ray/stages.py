@@ -146,6 +146,8 @@ def _in_cluster(resource: str) -> int:
 
 
 def _with_portable_names(options: Mapping[str, Any]) -> dict[str, Any]:
+    if any(isinstance(options.get(name), str) for name in ("token", "hf_token")):
+        raise OptionError("Ray would store a token with its tasks; set HF_TOKEN on its nodes instead")
     return {**options, **{name: _portable(options[name]) for name in FINE_TUNE_OPTIONS if options.get(name)}}
 
 
