@@ -61,7 +61,8 @@ def test_nanoseconds_are_written_alike_without_pandas(tmp_path):
 import sys; sys.modules["pandas"] = None
 from mmproc.batch.cells import unrounded
 from tests.batch.helpers import json, read
-sys.exit(print(json.dumps(unrounded(read({str(tmp_path / "in.parquet")!r}, **{options})[0].carried["kept"]))))
+[row] = read({str(tmp_path / "in.parquet")!r}, **{options})
+sys.exit(print(json.dumps(unrounded(row.carried["kept"]))))
 """
     with_pandas = read_output(finish(tmp_path / "in.parquet", tmp_path / "out", **options))["1"]["kept"]
     assert json.loads(run(before=program).stdout) == with_pandas

@@ -114,7 +114,7 @@ class Provenance:
             if _stat(status) != file["stat"] and (
                 status.st_size != file["size"] or _readable_digest(path) != file["digest"]
             ):
-                yield path
+                yield os.path.normpath(path)
 
     def is_of_a_deleted_file(self, record: Record) -> bool:
         """Whether a line's row stood for a file in a folder, or for one of its pages, and left with it."""

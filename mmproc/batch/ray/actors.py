@@ -20,6 +20,7 @@ from mmproc.batch.output import codec
 from mmproc.batch.output.records import batch_response
 from mmproc.batch.rows.media_fields import media_urls
 from mmproc.batch.rows.row import Row
+from mmproc.batch.rows.tables.arrow_cells import decoded_records
 from mmproc.batch.worker import Worker
 from mmproc.batch.workers.answering import Answerer, BackendSpec, Outcome
 from mmproc.batch.workers.fetching import fetch, is_worth_fetching
@@ -50,7 +51,7 @@ class Preprocess:
         self._drop = list(drop)
 
     def __call__(self, table: pa.Table) -> pa.Table:
-        rows = [self._row(record) for record in table.to_pylist()]
+        rows = [self._row(record) for record in decoded_records(table)]
         with ThreadPoolExecutor(self._downloads_at_once) as threads:
             outcomes = [self._prepare(payload) for payload in threads.map(self._fetched, rows)]
         inputs = [None if isinstance(outcome, Failure) else outcome for outcome in outcomes]

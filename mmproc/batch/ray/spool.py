@@ -15,6 +15,7 @@ import ray
 from mmproc.batch.output.writing import writing
 from mmproc.batch.ray.stages import BATCH_ROWS
 from mmproc.batch.rows.row import Row
+from mmproc.batch.workers.fetching import self_contained
 
 
 def write_spool(path: Path, rows: Iterator[Row]) -> tuple[list[int], int]:
@@ -32,7 +33,7 @@ def write_spool(path: Path, rows: Iterator[Row]) -> tuple[list[int], int]:
 def _record(number: int, row: Row) -> dict[str, Any]:
     return {
         "number": number,
-        "row": pickle.dumps(row),
+        "row": pickle.dumps(self_contained(row)),
         "without_payload": pickle.dumps(row.without_payload()),
     }
 
