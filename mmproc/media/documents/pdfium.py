@@ -184,7 +184,7 @@ def draw_page(
             raw.FPDF_FFLDraw(document.pdf.formenv, *placement)
         if (fonts.simple or fonts.composite) and (font := _lacking_font(loaded, fonts)) is not None:
             on_loss(
-                f"the page has text in the font {font!r}, which is neither in the PDF nor on this machine; "
+                f"the page has text in the font {font!r}, which is not embedded and was not found here; "
                 "install it, or for Chinese, Japanese and Korean `apt install fonts-noto-cjk`"
             )
     source.check_unchanged()
