@@ -39,7 +39,6 @@ class _Record(NamedTuple):
 
 def csv_table(file: InputFile, options: RowOptions) -> Table:
     """The separator is the one that gives the likeliest header."""
-    options = options if isinstance(options, RowOptions) else RowOptions(keep=tuple(options))
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_ROW))
     quotes = options.quotes and checks.choice("quotes", options.quotes, ("csv", "text"))
     separator, header = _find_layout(file, options.named_columns, quotes != "text")

@@ -27,7 +27,6 @@ _MOST_EXPANSION = 200  # of a large part; a sheet's XML packs to about a tenth
 
 def xlsx_table(file: InputFile, options: RowOptions) -> Table:
     """The rows of every sheet that holds the table. The first sheet's are numbered as if it were alone."""
-    options = options if isinstance(options, RowOptions) else RowOptions(keep=tuple(options))
     if options.hidden is not None:
         checks.choice("hidden", options.hidden, ("read", "skip"))
 
