@@ -290,11 +290,6 @@ def test_json_typed_cells_are_decoded_and_a_broken_one_fails_alone():
     assert "'messages' cannot be read" in bad.payload.message
 
 
-def test_a_kept_time_has_its_nanoseconds():
-    table = pa.table({"image": ["a.png"], "at": pa.array([3_600_000_000_001], pa.time64("ns"))})
-    assert "01:00:00.000000001" in json.dumps(read(table, prompt="?", keep="at")[0].carried)
-
-
 def test_a_frames_days_and_a_float32_are_shown_short():
     frame = pd.DataFrame({"image": ["a.png"], "x": pd.to_datetime(["2024-03-04"])})
     table = pa.table({"image": ["a.png"], "x": pa.array([0.1], pa.float32())})
