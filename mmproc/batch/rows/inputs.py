@@ -94,7 +94,7 @@ def _from_disk(given: str, options: RowOptions, job: JobOptions, stack: ExitStac
 
     copy = stack.enter_context(scratch_file())  # a pipe can be read only once
     _copy_pipe(path, given, copy)
-    source, is_table = _from_files(LocalFolder(copy.parent), copy.name, given, options, job)
+    source, is_table = _from_rows(InputFile(LocalFolder(copy.parent), copy.name, given), options, job)
     return replace(source, base_dir=Path.cwd()), is_table
 
 
@@ -141,9 +141,12 @@ def _from_files(
         kind = None if head.lstrip().startswith((b"{", b"[")) else kind_of_content(head)
     if kind in MEDIA_KINDS:
         return RowSource(media_reader(folder, {names: kind}, label, options), options, folder.base_dir), True
-    file = InputFile(folder, names, label)
+    return _from_rows(InputFile(folder, names, label), options, job)
+
+
+def _from_rows(file: InputFile, options: RowOptions, job: JobOptions) -> tuple[RowSource, bool]:
     read, is_table = file_reader(file, options, job.limits)
-    return RowSource(read, options, folder.base_dir, files=[file]), is_table
+    return RowSource(read, options, file.folder.base_dir, files=[file]), is_table
 
 
 def with_media_policy(rows: Rows, keywords: Mapping[str, Any]) -> dict[str, Any]:
