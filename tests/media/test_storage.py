@@ -1,11 +1,13 @@
 """Object storage, with fsspec's file system in memory standing in for every service."""
 
 import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import fsspec
 import numpy as np
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
+from huggingface_hub import HfFileSystem
 from PIL import Image
 
 from mmproc import Limits, MediaPolicy, load_image, load_video
@@ -68,3 +70,28 @@ def test_a_missing_package_is_named(monkeypatch):
     monkeypatch.setattr(fsspec, "filesystem", lambda *_, **__: __import__("not_installed"))
     with pytest.raises(MissingDependencyError, match="gcsfs"):
         load_image("gs://bucket/v")
+
+
+def test_a_file_on_the_hub_is_read_without_listing_its_folder(monkeypatch):
+    png, asked = encode(Image.fromarray(PIXELS), "PNG"), []
+
+    class Hub(BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append(self.path)
+            body = png if "/resolve/" in self.path else b'{"id": "me/set"}'
+            self.send_response(200)
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body)
+
+    with HTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        hub = HfFileSystem(endpoint=f"http://127.0.0.1:{server.server_port}", token=False)
+        monkeypatch.setattr(fsspec, "filesystem", lambda *_, **__: hub)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+        try:
+            for name in "ab":
+                assert np.array_equal(load_image(f"hf://datasets/me/set/photos/{name}.png"), PIXELS)
+        finally:
+            server.shutdown()
+    assert [path for path in asked if "/resolve/" not in path] == ["/api/datasets/me/set"]
