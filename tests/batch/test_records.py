@@ -13,6 +13,7 @@ import pytest
 
 from mmproc.batch import Shards, preprocess
 from mmproc.batch.failures import Failure
+from mmproc.batch.rows.digest import digest_of
 from mmproc.batch.rows.requests import parse_row
 from mmproc.batch.rows.tables.records import row_of_record
 from mmproc.errors import MMProcError, OptionError, RequestError
@@ -237,3 +238,25 @@ def test_stored_turns_say_which_answers_are_only_context(model, tmp_path):
     preprocess(model, rows, tmp_path / "shards", workers=1)
     roles = [[turn.role for turn in inputs.turns][-4:] for inputs in Shards(tmp_path / "shards")]
     assert roles == [["user", UNLEARNT_ROLE, "user", "assistant"]] * 3
+
+
+@pytest.mark.parametrize(
+    ("cells", "options", "digest"),
+    [
+        ({"messages": [say("user", "Hi")], "images": ["a.png"], "system": "S"}, {}, "39bd8ee3e179e389"),
+        ({"prompt": [say("user", "Hi")], "images": ["a.png"]}, {}, "2c63848321a503c9"),
+        (
+            {"prompt": "p", "video": "a.mp4", "start_time": 2},
+            {"keep": "k", "system": "Y"},
+            "5e2448a312684eda",
+        ),
+        ({"messages": [say("user", "Hi")], "photo": "a.png"}, {"prompt": "J"}, "e58bb40995205dbd"),
+    ],
+)
+def test_a_row_that_is_now_read_better_is_known_by_the_digest_that_ae4778e_gave(
+    tmp_path, cells, options, digest
+):
+    (tmp_path / "s").mkdir()
+    pq.write_table(pa.Table.from_pylist([{"id": "x", "k": 1, **cells}]), tmp_path / "s/t.parquet")
+    [row] = read(f"{tmp_path}/*/t.parquet", **options)
+    assert digest_of(row.released.value()) == digest != row.digest

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from mmproc.batch.rows.ids import ID_FIELDS, as_id
@@ -55,9 +55,8 @@ def parse_row(row: Any, with_completion: bool = False) -> RowRequest:
     request = parse_chat_request(fields, callers_fields=_ROW_FIELDS)
     conversation = read_example(record if with_completion else record | {"completion": None})
     _check_row_fields(fields, conversation)
-    return RowRequest(
-        **vars(request) | {"messages": conversation.messages, "unlearnt": conversation.unlearnt}
-    )
+    request = replace(request, messages=conversation.messages)
+    return RowRequest(**vars(request), unlearnt=conversation.unlearnt)
 
 
 def request_fields(row: Mapping[str, Any]) -> dict[str, Any]:

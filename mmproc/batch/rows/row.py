@@ -56,8 +56,6 @@ class RawRow(NamedTuple):
     spare_id: str | None = None
     """Stands in for `default_id` if another file of the input has taken that."""
     released_cells: ReleasedCells | None = None
-    page_count: int | None = None
-    """Of the file that it is a page of."""
     document: bytes | None = None
     """A long file that its pages share. The value has only its hash."""
 

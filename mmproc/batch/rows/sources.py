@@ -41,8 +41,6 @@ class RowSource:
     """What found those files in `base_dir`, if they are local and were not named."""
     without_media: int = 0
     """How many rows were let through with empty media fields, once it has been read to the end."""
-    finished_pages: Callable[[str], int | None] = lambda _: None
-    """By a file's id, how many pages it has, if the job's output holds them all."""
 
     def __iter__(self) -> Iterator[Row]:
         ids = _UniqueIds()
@@ -176,9 +174,7 @@ def _contents(raw: RawRow, value: Any, sent: Any) -> tuple[str, bytes | Failure,
 
 
 def _carried(raw: RawRow) -> dict[str, Any]:
-    carried: dict[str, Any] = {}
-    if raw.page_count is not None:
-        carried["page_count"] = raw.page_count
+    carried = {}
     if raw.kept:
         carried["kept"] = to_json(raw.kept)
         if schema := raw.kept_schema or infer_schema(raw.kept):

@@ -32,7 +32,7 @@ from mmproc.processing.examples import (
     seconds,
     spells_messages,
 )
-from mmproc.processing.spellings import holds_objects, plain_data
+from mmproc.processing.spellings import as_list, holds_objects, plain_data
 
 _WINDOWS_ROOT = re.compile(r"[a-zA-Z]:[\\/]|\\\\")
 
@@ -193,7 +193,7 @@ class TableRows:
             for column, kind in columns.released_media.items():
                 if is_empty(cell := cells.get(column)):
                     return value
-                value |= _media_field("", list(cell) if holds_objects(cell) else cell, kind)
+                value |= _media_field("", as_list(cell) if holds_objects(cell) else cell, kind)
         return value
 
 
