@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import mimetypes
 import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -30,6 +29,8 @@ _KINDS: Mapping[str, Modality | Literal["text", "document"]] = {
     "file": "document",
     "input_file": "document",
 }
+_VIDEO_EXTENSIONS = (".ts", ".m2ts", ".mts", ".mpg", ".mpeg", ".ogv", ".wmv")
+"""The extensions of the containers that `formats.identify` does not know."""
 HINTS = ("cache_control", "prompt_cache_breakpoint", "annotations", "citations", "logprobs")
 """Fields that only a hosted service reads or writes. They do not affect the prompt, and are dropped."""
 
@@ -170,13 +171,12 @@ def _document(fields: dict[str, Any], where: str) -> DocumentPart:
 
 
 def _names_a_video(name: Any) -> bool:
-    """Whether this is a video's file name, path, URL or data URL."""
+    """Whether a file name, path, URL or data URL says that it is a video whose first bytes may not."""
     if not isinstance(name, str | PurePath):
         return False
     if str(name).startswith("data:"):
         return str(name).startswith("data:video/")
-    extension = PurePath(str(name).partition("?")[0]).suffix
-    return (mimetypes.guess_type(f"file{extension}")[0] or "").startswith("video/")
+    return str(name).partition("?")[0].lower().endswith(_VIDEO_EXTENSIONS)
 
 
 def _lift(name: str, fields: dict[str, Any]) -> None:

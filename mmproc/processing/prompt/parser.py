@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from mmproc import checks
@@ -12,7 +13,7 @@ from mmproc.errors import LimitError, OptionError, RequestError, located
 from mmproc.inputs import Modality
 from mmproc.limits import Limits
 from mmproc.media import is_remote, open_source
-from mmproc.media.sources.base import Encoded
+from mmproc.media.sources.base import Encoded, Source
 from mmproc.processing.items.opening import Opener
 from mmproc.processing.items.threads import in_threads
 from mmproc.processing.messages import REASONING_FIELDS, Message, media_parts, parse_messages
@@ -80,25 +81,22 @@ class PromptParser:
         self._check_parts(parts if len(parts) > sum(self.item_limits.values()) else others)
         if not files:
             return {}
-        downloads = sum(is_remote(part.source) for part in files)
-        threads = min(max(downloads, 1), _DOWNLOADS_AT_ONCE)
-        opened = in_threads(lambda part: self._open_file(part, stack), files, threads)
+        urls = {part.source: part for part in files if is_remote(part.source)}
+        open_file = partial(self._open_file, stack=stack)
+        local = {part: open_file(part) for part in files if not is_remote(part.source)}  # they fail sooner
+        fetched = in_threads(open_file, urls.values(), min(len(urls), _DOWNLOADS_AT_ONCE))
+        remote = dict(zip(urls, fetched, strict=True))
+        opened = [_as_held(part, local[part] if part in local else remote[part.source]) for part in files]
         self._check_parts([*others, *opened])
         pages = self._pages_of_documents([*others, *opened], stack)
         return {file: pages.get(part, [part]) for file, part in zip(files, opened, strict=True)}
 
-    def _open_file(self, part: DocumentPart, stack: ExitStack) -> MediaPart:
-        """The part with its source open, and as a video part if that is what it holds."""
+    def _open_file(self, part: DocumentPart, stack: ExitStack) -> Source:
+        """Under a video's higher limit of bytes, if it may be one."""
         takes_video = "video" in self.packer.placeholder_ids and self.item_limits["video"] > 0
         largest = "video" if takes_video else "image"
         with located(part.where):
-            source = stack.enter_context(open_source(part.source, self.opener.policy, self.limits, largest))
-            if not isinstance(source, Encoded):
-                return part
-            with source.reading():
-                kind = source.kind()
-        part = replace(part, source=source)
-        return part.as_video() if kind == "a video" or (kind is None and part.is_named_as_video) else part
+            return stack.enter_context(open_source(part.source, self.opener.policy, self.limits, largest))
 
     def _pages_of_documents(self, parts: Sequence[MediaPart], stack: ExitStack) -> _Contents:
         documents = [part for part in parts if isinstance(part, DocumentPart)]
@@ -127,6 +125,16 @@ class PromptParser:
         for part in parts:
             if part.modality not in self.packer.placeholder_ids:
                 raise RequestError(f"{part.where}: this model does not take {part.modality}")
+
+
+def _as_held(part: DocumentPart, source: Source) -> MediaPart:
+    """The part with its open source, and as a video part if that is what the file holds."""
+    if not isinstance(source, Encoded):
+        return part
+    with located(part.where), source.reading():
+        kind = source.kind()
+    part = replace(part, source=source)
+    return part.as_video() if kind == "a video" or (kind is None and part.is_named_as_video) else part
 
 
 def _with_contents(message: Message, contents: _Contents) -> Message:
