@@ -58,7 +58,12 @@ def test_nanoseconds_are_written_alike_without_pandas(tmp_path):
     pq.write_table(table.append_column("image", [["a.png"]]), tmp_path / "in.parquet")
     options = {"prompt": "?", "keep": table.column_names}
     program = f"""
-import sys; sys.modules["pandas"] = None
+import sys
+class NoPandas:
+    def find_spec(name, *_):
+        if name == "pandas":
+            raise ImportError(name)
+sys.meta_path.insert(0, NoPandas)
 from mmproc.batch.cells import unrounded
 from tests.batch.helpers import json, read
 [row] = read({str(tmp_path / "in.parquet")!r}, **{options})

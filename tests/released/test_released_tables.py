@@ -12,7 +12,11 @@ from tests.released import tables
 
 pytestmark = pytest.mark.filterwarnings("ignore::mmproc.errors.NotNativeWarning")
 
-UNFINISHED = {"kept": {"last", "report#page=3"}, "zipped": {"last.png"}}
+UNFINISHED = {
+    "kept": {"last", "report#page=3"},
+    "plain": {"last", "pdf#page=2", "pdf#page=3"},  # the release read only the first page of an image
+    "zipped": {"last.png"},
+}
 
 
 @pytest.mark.parametrize("name", tables.JOBS)
