@@ -10,6 +10,7 @@ from PIL import Image
 
 from mmproc.batch import Shards, preprocess, run_batch
 from mmproc.batch.output import provenance
+from mmproc.batch.rows.pages import Pager
 from mmproc.errors import BatchError
 from tests.batch.helpers import SHORT, chat, read_output, wait_until, write_rows
 
@@ -110,11 +111,13 @@ def test_unchanged_files_and_weights_are_not_read_again(model, folder, monkeypat
     provenance._remembered_hash.cache_clear()
     read, real = [], provenance._hash
     monkeypatch.setattr(provenance, "_hash", lambda path: read.append(os.path.basename(path)) or real(path))
+    sniffed = []
+    monkeypatch.setattr(Pager, "_may_have_pages", lambda _, source: sniffed.append(source))
 
     (folder / "1.png").touch()
-    write_rows(rows, [{"image": "0.png"}, {"image": "1.png"}, {"prompt": "new"}])
+    write_rows(rows, [{"image": "0.png"}, {"image": "1.png"}, {"image": "2.png"}])
     assert prepare(model, rows, folder / "shards").succeeded == 3
-    assert read == ["1.png"]
+    assert (read, sniffed) == (["1.png"], ["2.png"])
 
 
 def test_each_line_says_what_answered_it(model, tmp_path):

@@ -209,7 +209,7 @@ class Ledger:
             if weights := record.provenance.get("weights"):
                 weights_digests.add(weights["digest"])
             if self._provenance:
-                self._provenance.recall(record)
+                self._provenance.recall(record, is_checked=not self._runs_again(record))
             if self._runs_again(record):
                 self._has_rows_to_retry = True
                 continue

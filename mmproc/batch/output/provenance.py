@@ -41,8 +41,8 @@ _FINE_TICK = 20 * 10**6  # twice the 10 ms of a kernel at 100 Hz
 _COARSE_TICK = 2 * 10**9  # where times are whole seconds; FAT's are even ones
 
 PAGE_ID = re.compile(r"(?P<file>.*)#page=(?P<number>[0-9]{1,6})", re.DOTALL)
-PageCounts = DiskDict[tuple[int, bool]]
-"""By the id of a file whose pages are rows: how many it has, and whether it is a PDF."""
+PageCounts = DiskDict[tuple[int, bool, bool]]
+"""What `rows.pages.Counted` gives, by id."""
 
 
 def describe_files(messages: Any, policy: MediaPolicy, limits: Limits) -> list[dict[str, Any]]:
@@ -91,17 +91,25 @@ class Provenance:
             self._weights_digest = digest_of([(path.name, _readable_digest(path)) for path in self._weights])
         return {"digest": self._weights_digest, "stat": self._weights_stat}
 
-    def recall(self, record: Record) -> None:
-        """Learn what a line knows that would otherwise be read again, or can no longer be."""
+    def recall(self, record: Record, is_checked: bool) -> None:
+        """Learn what a line knows that would otherwise be read again, or can no longer be.
+
+        `is_checked` says that the job is refused if one of the line's files has changed.
+        """
         weights = record.provenance.get("weights")
         if weights and self._weights_stat and weights["stat"] == self._weights_stat:
             self._weights_digest = weights["digest"]
+
+        is_unchanged = is_checked and "files" in record.provenance
         if page := PAGE_ID.fullmatch(record.row.id):
             # An earlier release kept no count, so its last finished page has to stand for one.
             guess = {"pages": int(page["number"]), "is_pdf": kind_of_name(page["file"]) != "tiff"}
             document, known = record.provenance.get("document", guess), self._page_counts.get(page["file"])
             if known is None or document["pages"] > known[0]:
-                self._page_counts.put(page["file"], (document["pages"], document["is_pdf"]))
+                count = document["pages"], document["is_pdf"], is_unchanged and document is not guess
+                self._page_counts.put(page["file"], count)
+        elif is_unchanged:
+            self._page_counts.add(record.row.id, (1, False, True))
 
     def changed_files(self, record: Record) -> Iterator[str]:
         """The paths of a line's files that now hold something else. One that is gone is not among them."""

@@ -27,8 +27,9 @@ from mmproc.media.formats import HEAD_BYTES
 from mmproc.media.sources.base import Encoded
 from mmproc.processing.spellings import file_source
 
-Counted = Callable[[str], tuple[int, bool] | None]
-"""Given a file's id: its count of pages and whether it is a PDF, if an earlier run finished any of them."""
+Counted = Callable[[str], tuple[int, bool, bool] | None]
+"""Given the id of a file that an earlier run worked on: its count of pages, whether it is a PDF, and whether
+it is known not to have changed."""
 
 _PAGED_KINDS = ("pdf", "tiff")
 _MOST_BYTES_TO_COPY = 2**18  # a longer file in memory is shared by its pages' rows
@@ -118,6 +119,12 @@ class Pager:
 
     def _count(self, raw: RawRow, source: Any) -> _Document | Failure | None:
         """None for what is plainly no document. One that is gone has the pages that it had."""
+        earlier, is_unchanged = None, False
+        if counted := self._counted(own_id(raw.value) or raw.default_id):
+            earlier, is_unchanged = _Document(*counted[:2]), counted[2]
+        # A row that was finished whole is not known from a PDF of one page, which `dpi` would apply to.
+        if is_unchanged and not (earlier == _PICTURE and self._expects_documents):
+            return None if earlier == _PICTURE else earlier
         try:
             if not self._may_have_pages(source):
                 return None
@@ -128,10 +135,7 @@ class Pager:
             if not isinstance(document, Failure):
                 return document
             found = document
-        if isinstance(source, bytes):  # it is not gone, but damaged
-            return found
-        earlier = self._counted(own_id(raw.value) or raw.default_id)
-        return _Document(*earlier) if earlier else found
+        return found if isinstance(source, bytes) else earlier or found  # bytes are not gone, but damaged
 
     def _may_have_pages(self, source: Any) -> bool:
         """Told by its first bytes, except for a URL: see `FetchedRow` for those that do not say."""
