@@ -135,7 +135,8 @@ def _has_white_shapes(on_white: Pixels, covered: NDArray[np.bool_]) -> bool:
     surrounded = covered[:-2, 1:-1] & covered[2:, 1:-1] & covered[1:-1, :-2] & covered[1:-1, 2:]
     outline = inside & ~surrounded
     # A dark shape's soft edge is pale on white too, but `_COVERING` keeps it darker than `_LIGHT`.
-    return count(white) > 0.02 * count(covered) and count(outline & white[1:-1, 1:-1]) > 0.2 * count(outline)
+    white_outline = outline & white[1:-1, 1:-1]
+    return bool(count(white) > 0.02 * count(covered) and count(white_outline) > 0.2 * count(outline))
 
 
 def stretch(pixels: Pixels, size: Size) -> Pixels:

@@ -7,9 +7,11 @@ import zlib
 import numpy as np
 import pypdf
 import pytest
+import typer
 from PIL import Image
 
 from mmproc import Limits, MediaPolicy, load_image
+from mmproc.cli import flags
 from mmproc.errors import DecodeError, LimitError, MediaWarning
 from mmproc.media import DecodeOptions, open_image, open_source
 from tests.media.pdfs import RED_CORNER, pdf, stream
@@ -198,3 +200,15 @@ def test_a_password_comes_from_the_environment(algorithm, monkeypatch):
     monkeypatch.delenv("MMPROC_PDF_PASSWORD")
     with pytest.raises(DecodeError, match="MMPROC_PDF_PASSWORD"):
         load_image(data)
+
+
+def test_the_flag_sets_the_password_and_hides_it_from_the_command(monkeypatch):
+    monkeypatch.setenv("MMPROC_PDF_PASSWORD", "")
+    data, seen = locked(pdf(), "hunter2", "AES-128"), []
+
+    def command(password: flags.PdfPassword = None):
+        seen.append((password, load_image(data).shape))
+
+    (app := typer.Typer()).command()(command)
+    app(["--pdf-password", "hunter2"], standalone_mode=False)
+    assert seen == [(None, (400, 600, 3))]

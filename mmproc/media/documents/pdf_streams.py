@@ -100,7 +100,8 @@ def _is_whole_picture(stream: Any) -> bool:
     if coding in ("/CCITTFaxDecode", "/CCF"):
         return _is_whole_fax(b"".join(pieces), stream)
     row_bits = stream["/Width"] * _channels(stream) * _entry(stream, "/BitsPerComponent", 1)
-    return bool(sum(map(len, pieces)) >= stream["/Height"] * ((row_bits + 7) // 8))
+    rows = stream["/Height"] - 1  # some writers leave the last one short
+    return bool(sum(map(len, pieces)) >= rows * ((row_bits + 7) // 8))
 
 
 def _channels(picture: Any) -> int:
