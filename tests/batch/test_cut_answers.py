@@ -11,30 +11,29 @@ from mmproc.cli.app import app
 from tests.batch.helpers import SCHEMA, read_output, schema_format
 
 
-def test_only_prose_at_the_users_own_limit_may_be_cut(model, tmp_path):
+def test_only_prose_at_the_users_own_limit_may_be_cut(checkpoint, tmp_path):
     endless, as_json = {"ignore_eos": True}, {"response_format": schema_format(SCHEMA)}
     forced = {"tools": [{"type": "function", "function": {"name": "look"}}], "tool_choice": "required"}
     rows = {
         "own limit": {"max_tokens": 3, **endless},
-        "own max_length": {"max_length": 190, **endless},
+        "own max_length": {"max_length": 90, **endless},
         "context": endless,
         "context before own limit": {"max_tokens": 5000, **endless},
         "json": {"max_tokens": 3, **as_json},
         "json at a stop": {"stop": ["asleep"], **as_json},
         "call": {"max_tokens": 3, **forced},
     }
-    rows = [
-        {"id": name, "prompt": "so " * (1 if name == "call" else 40), **row} for name, row in rows.items()
-    ]
-    rows[-1]["chat_template"] = "{{ tools | length }}"  # so that the tools take no room
-    summary = run_batch(model, rows, tmp_path / "out.jsonl", max_model_len=200, workers=1)
+    rows = [{"id": name, "prompt": "Why?", **row} for name, row in rows.items()]
+    summary = run_batch(checkpoint("qwen3_vl"), rows, tmp_path / "out.jsonl", max_model_len=400, workers=1)
 
     records = read_output(tmp_path / "out.jsonl")
     assert {name for name, record in records.items() if not record["error"]} == {
         "own limit",
         "own max_length",
     }
-    assert summary.errors == {"answer_cut": 5} and all(record["response"] for record in records.values())
+    assert summary.errors == {"answer_cut": 5} and all(record["response"] for record in records.values()), (
+        records["call"]
+    )
 
 
 @pytest.mark.parametrize(
