@@ -1,5 +1,6 @@
 """Object storage, with fsspec's file system in memory standing in for every service."""
 
+import json
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -72,13 +73,15 @@ def test_a_missing_package_is_named(monkeypatch):
         load_image("gs://bucket/v")
 
 
-def test_a_file_on_the_hub_is_read_without_listing_its_folder(monkeypatch):
+def test_a_folder_on_the_hub_is_listed_once_for_all_its_files(monkeypatch):
     png, asked = encode(Image.fromarray(PIXELS), "PNG"), []
 
     class Hub(BaseHTTPRequestHandler):
         def do_GET(self):
             asked.append(self.path)
-            body = png if "/resolve/" in self.path else b'{"id": "me/set"}'
+            files = [{"type": "file", "path": f"photos/{name}.png", "size": 1, "oid": "0"} for name in "ab"]
+            reply = files if "/tree/" in self.path else {"id": "me/set"}
+            body = png if "/resolve/" in self.path else json.dumps(reply).encode()
             self.send_response(200)
             self.send_header("Content-Length", str(len(body)))
             self.end_headers()
@@ -86,12 +89,12 @@ def test_a_file_on_the_hub_is_read_without_listing_its_folder(monkeypatch):
 
     with HTTPServer(("127.0.0.1", 0), Hub) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        hub = HfFileSystem(endpoint=f"http://127.0.0.1:{server.server_port}", token=False)
-        monkeypatch.setattr(fsspec, "filesystem", lambda *_, **__: hub)
+        options = {"endpoint": f"http://127.0.0.1:{server.server_port}", "skip_instance_cache": True}
+        monkeypatch.setattr(fsspec, "filesystem", lambda *_, **__: HfFileSystem(token=False, **options))
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
         try:
             for name in "ab":
                 assert np.array_equal(load_image(f"hf://datasets/me/set/photos/{name}.png"), PIXELS)
         finally:
             server.shutdown()
-    assert [path for path in asked if "/resolve/" not in path] == ["/api/datasets/me/set"]
+    assert sum("/tree/" in path for path in asked) == 1

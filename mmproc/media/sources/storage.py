@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -16,6 +17,9 @@ from mmproc.media.sources.urls import printable
 
 _PACKAGES = {"s3": "s3fs", "gs": "gcsfs", "hf": "huggingface_hub"}
 _BYTES_AT_ONCE = 8 * CHUNK_BYTES  # each read is a request of its own
+
+_hub_clients: dict[Any, Any] = {}  # by endpoint
+_hub_lock = threading.Lock()
 
 
 def object_store(url: str, policy: MediaPolicy) -> tuple[Any, str]:
@@ -50,14 +54,25 @@ def storage_errors() -> Iterator[None]:
         raise SourceError(f"the storage cannot be read ({type(error).__name__}: {words})") from None
 
 
+def _open_on_hub(store: Any, path: str) -> Any:
+    """The Hub's client lists a file's folder before it reads, and fsspec makes a client for each thread.
+
+    So downloads share the first one. The file is a stream, since the size that was listed may be out of date.
+    """
+    with _hub_lock:
+        shared = _hub_clients.setdefault(getattr(store, "endpoint", store), store)
+        shared.info(path)
+    return shared.open(path, "rb", block_size=0)
+
+
 class ObjectDownload(Transfer):
     """The fetching of one object."""
 
     def fetch(self, url: str) -> Encoded:
         with storage_errors():
             store, path = object_store(url, self.policy)
-            if url.strip().lower().startswith("hf:"):  # as a stream: to learn a size, it lists the folder
-                with store.open(path, "rb", block_size=0) as file:
+            if url.strip().lower().startswith("hf:"):
+                with _open_on_hub(store, path) as file:
                     return self.collect(iter(partial(file.read, CHUNK_BYTES), b""), stated_size=0)
             with store.open(path, "rb", cache_type="none") as file:
                 return self.collect(iter(partial(file.read, _BYTES_AT_ONCE), b""), file.size)
