@@ -48,7 +48,8 @@ def test_answers_are_the_engines_and_fit_openais_types(model, folder):
     ]
     summary = run_batch(model, write_rows(folder / "in.jsonl", rows), folder / "out.jsonl", SHORT, workers=2)
     records = read_output(folder / "out.jsonl")
-    assert all(set(record) == {"id", "custom_id", "response", "error"} for record in records.values())
+    fields = {"id", "custom_id", "response", "provenance", "error"}
+    assert all(set(record) == fields for record in records.values())
     assert {(r["error"], r["response"]["status_code"]) for r in records.values()} == {(None, 200)}
     bodies = {
         n: ChatCompletion.model_validate(r["response"]["body"], strict=True) for n, r in records.items()

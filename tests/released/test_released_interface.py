@@ -31,8 +31,8 @@ def test_classes_keep_their_members(name):
 
 
 def with_todays_default(parameter):
-    """These two are now chosen for each picture. The changelog gives the upgrade step."""
-    return re.sub(r"\b(background|apply_color_profile) = .*", r"\1 = None", parameter)
+    """These now depend on the picture or file. The changelog gives the upgrade steps."""
+    return re.sub(r"\b(background|apply_color_profile|page) = .*", r"\1 = None", parameter)
 
 
 @pytest.mark.parametrize("name", RELEASED["signatures"])

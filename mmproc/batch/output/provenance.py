@@ -165,4 +165,4 @@ def _remembered_hash(path: str | Path, _stat: str) -> str:
 
 def _hash(path: str | Path) -> str:
     with open(path, "rb") as file:
-        return hashlib.file_digest(file, blake3).hexdigest()[:16]  # type: ignore[arg-type]
+        return hashlib.file_digest(file, blake3).hexdigest()[:16]  # type: ignore[type-var]
