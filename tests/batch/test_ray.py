@@ -75,7 +75,8 @@ import json, signal, sys
 from pathlib import Path
 import ray
 from mmproc import GenerationConfig, MMProcError
-from mmproc.batch.ray.stages import _default_row, answer_stage, generate_stage, preprocess_stage
+from mmproc.batch.ray.stages import answer_stage, generate_stage, preprocess_stage
+from mmproc.batch.rows.tables.records import row_of_record
 from mmproc.batch.ray.connection import connected
 from mmproc.batch import run_batch
 from mmproc.batch.workers.answering import BackendSpec
@@ -91,7 +92,7 @@ with connected(True):
         {"name": "text", "messages": chat("Hi")},
         {"name": "crash", "messages": chat("Hi")},
     ]
-    to_row = lambda r: {"prompt": Crash()} if r["name"] == "crash" else _default_row(r)
+    to_row = lambda r: {"prompt": Crash()} if r["name"] == "crash" else row_of_record(r)
     dataset = ray.data.from_items(records)
     prepared = preprocess_stage(dataset, model, to_row=to_row, drop=["messages"], workers=1)
     answered = generate_stage(prepared, model, GenerationConfig(max_new_tokens=6)).take_all()
