@@ -95,7 +95,7 @@ def _as_trained(model: Any, weights: dict[str, torch.Tensor]) -> Any:
     if has_own_names or not is_text_only or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         return model
     with torch.device("meta"):
-        text_model = AutoModelForCausalLM.from_config(copy.deepcopy(config))  # type: ignore[no-untyped-call]
+        text_model = AutoModelForCausalLM.from_config(copy.deepcopy(config))
     text_model.model, text_model.lm_head = decoder, model.get_output_embeddings()
     return text_model
 

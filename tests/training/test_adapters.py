@@ -108,7 +108,8 @@ def test_an_adapter_with_the_module_names_of_transformers_4_49(tuned, tmp_path):
 )
 def test_an_adapter_that_was_trained_on_the_text_model_alone(options, tmp_path):
     base = tiny_checkpoint("qwen3_5")
-    text_model = AutoModelForCausalLM.from_pretrained(base, tie_word_embeddings=True)
+    text_model = AutoModelForCausalLM.from_pretrained(base)
+    text_model.lm_head = load(base).lm_head  # only the whole model's config says that it is tied
     model = with_lora(text_model, task_type="CAUSAL_LM", **options)
     for weight in model.parameters():
         if weight.requires_grad:
