@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 from mmproc.errors import MissingDependencyError, MMProcError, SourceError
+from mmproc.media.locks import ForkSafeLock
 from mmproc.media.sources.base import Encoded
 from mmproc.media.sources.files import CHUNK_BYTES
 from mmproc.media.sources.policy import MediaPolicy
@@ -19,7 +19,7 @@ _PACKAGES = {"s3": "s3fs", "gs": "gcsfs", "hf": "huggingface_hub"}
 _BYTES_AT_ONCE = 8 * CHUNK_BYTES  # each read is a request of its own
 
 _hub_clients: dict[Any, Any] = {}  # by endpoint
-_hub_lock = threading.Lock()
+_hub_lock = ForkSafeLock()
 
 
 def object_store(url: str, policy: MediaPolicy) -> tuple[Any, str]:
