@@ -42,7 +42,9 @@ class _PictureEncoding(Encoding):
 class PixtralEncoding(_PictureEncoding):
     """Each row of an image is a run. The tokens that end the rows are ordinary text."""
 
-    control_pattern = r"\[(IMG_\w+|/?(AVAILABLE_TOOLS|TOOL_\w+|SYSTEM_PROMPT)|CALL_ID|ARGS|(BEGIN_)?AUDIO)\]"
+    control_pattern = (
+        r"\[(IMG_\w+|/?(INST|AVAILABLE_TOOLS|TOOL_\w+|SYSTEM_PROMPT)|CALL_ID|ARGS|(BEGIN_)?AUDIO)\]"
+    )
     reasoning_parser = THOUGHTS
     tool_parser = MistralCallParser()
 
