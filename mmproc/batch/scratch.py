@@ -1,4 +1,4 @@
-"""A temporary file that even `kill -9` does not leave behind."""
+"""A job's own files: temporary ones that even `kill -9` does not leave behind, and failures to write."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from mmproc.errors import BatchError
 
 
 @contextmanager
@@ -18,3 +20,12 @@ def scratch_file() -> Iterator[Path]:
             return
     with tempfile.NamedTemporaryFile(prefix="mmproc-rows-") as named:  # with no /proc, it needs a name
         yield Path(named.name)
+
+
+@contextmanager
+def writing(path: Path | str) -> Iterator[None]:
+    """Turn an `OSError` inside, such as a full disk, into a `BatchError` that names `path`."""
+    try:
+        yield
+    except OSError as error:
+        raise BatchError(f"cannot write {path}: {error.strerror or error}") from None

@@ -19,7 +19,7 @@ from mmproc.batch.cells import import_arrow
 from mmproc.batch.output.column_types import as_text
 from mmproc.batch.output.records import encode_line, is_from_a_job
 from mmproc.batch.output.results import Results
-from mmproc.batch.output.writing import writing
+from mmproc.batch.scratch import writing
 from mmproc.errors import OptionError
 
 _FORMULA = re.compile(r"\s*[=+@-]|[\t\r]")

@@ -27,10 +27,10 @@ from mmproc.batch.output.records import (
     parse_line,
     read_records,
 )
-from mmproc.batch.output.writing import writing
 from mmproc.batch.rows.digest import digest_of
 from mmproc.batch.rows.ids import is_retired
 from mmproc.batch.rows.row import Place, Row
+from mmproc.batch.scratch import writing
 from mmproc.errors import BatchError
 
 _SYNC_SECONDS = 5

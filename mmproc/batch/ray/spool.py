@@ -12,9 +12,9 @@ from typing import Any
 import pyarrow as pa
 import ray
 
-from mmproc.batch.output.writing import writing
 from mmproc.batch.ray.stages import BATCH_ROWS
 from mmproc.batch.rows.row import Row
+from mmproc.batch.scratch import writing
 from mmproc.batch.workers.fetching import self_contained
 
 

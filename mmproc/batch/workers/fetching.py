@@ -10,10 +10,9 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
-from mmproc.batch.output.writing import writing
 from mmproc.batch.rows.media_fields import replace_sources
 from mmproc.batch.rows.row import Row
-from mmproc.batch.scratch import scratch_file
+from mmproc.batch.scratch import scratch_file, writing
 from mmproc.errors import LimitError, MMProcError
 from mmproc.limits import Limits
 from mmproc.media import MediaPolicy, Source, open_source
