@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from mmproc.batch import Shards, preprocess, run_batch
-from mmproc.batch.output import provenance
+from mmproc.batch.rows import fingerprints
 from mmproc.batch.rows.pages import Pager
 from mmproc.errors import BatchError
 from tests.batch.helpers import SHORT, chat, read_output, wait_until, write_rows
@@ -106,11 +106,11 @@ def test_one_changed_byte_of_the_weights_is_another_model(model, tmp_path):
 
 def test_unchanged_files_and_weights_are_not_read_again(model, folder, monkeypatch):
     rows = write_rows(folder / "in.jsonl", [{"image": "0.png"}, {"image": "1.png"}])
-    wait_until(lambda: time.time() > rows.stat().st_ctime + 0.05 and provenance._settled_stat(rows.stat()))
+    wait_until(lambda: time.time() > rows.stat().st_ctime + 0.05 and fingerprints.settled_stat(rows.stat()))
     prepare(model, rows, folder / "shards")
-    provenance._remembered_hash.cache_clear()
-    read, real = [], provenance._hash
-    monkeypatch.setattr(provenance, "_hash", lambda path: read.append(os.path.basename(path)) or real(path))
+    fingerprints._remembered_hash.cache_clear()
+    read, real = [], fingerprints._hash
+    monkeypatch.setattr(fingerprints, "_hash", lambda path: read.append(os.path.basename(path)) or real(path))
     sniffed = []
     monkeypatch.setattr(Pager, "_may_have_pages", lambda _, source: sniffed.append(source))
 

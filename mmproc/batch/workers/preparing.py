@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from mmproc.batch.job_options import JobOptions
-from mmproc.batch.output.provenance import PAGE_ID, describe_document, describe_files
+from mmproc.batch.rows.fingerprints import PAGE_ID, describe_document, describe_files
 from mmproc.batch.rows.requests import RowRequest, parse_row
 from mmproc.batch.workers.fetching import FetchedRow
 from mmproc.cache import MemoryCache

@@ -1,0 +1,89 @@
+"""Describes the files that a row names, so that a later run can tell whether they have changed."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+import time
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from blake3 import blake3
+
+from mmproc.batch.rows.media_fields import replace_sources
+from mmproc.errors import BatchError, MMProcError
+from mmproc.limits import Limits
+from mmproc.media import DecodeOptions, MediaPolicy, count_pages, is_pdf, is_remote, open_source
+from mmproc.media.sources.files import FileSource
+from mmproc.media.sources.urls import DATA_URL
+
+# Two writes within one tick of a file system's clock get the same time. In nanoseconds:
+_FINE_TICK = 20 * 10**6  # twice the 10 ms of a kernel at 100 Hz
+_COARSE_TICK = 2 * 10**9  # where times are whole seconds; FAT's are even ones
+
+PAGE_ID = re.compile(r"(?P<file>.*)#page=(?P<number>[0-9]{1,6})", re.DOTALL)
+
+
+def describe_files(messages: Any, policy: MediaPolicy, limits: Limits) -> list[dict[str, Any]]:
+    """The `files` of a conversation. One that cannot be read is left for the processor to refuse."""
+    named: list[str] = []
+    replace_sources({"messages": messages}, named.append)
+    files = []
+    for name in dict.fromkeys(named):
+        if is_remote(name) or DATA_URL.match(name):
+            continue
+        with suppress(MMProcError, OSError), open_source(name, policy, limits) as source:
+            if isinstance(source, FileSource):
+                files.append(_describe_file(name, source.path, policy))
+    return files
+
+
+def _describe_file(name: str, path: str, policy: MediaPolicy) -> dict[str, Any]:
+    is_plain_path = os.path.exists(os.path.join(policy.base_dir or "", name))  # not a file: URL, nor under ~
+    status = os.stat(path)
+    stat = settled_stat(status)
+    digest = _file_digest(path, stat)
+    return {"path": name if is_plain_path else path, "size": status.st_size, "digest": digest, "stat": stat}
+
+
+def describe_document(document: Any, policy: MediaPolicy, limits: Limits) -> dict[str, Any]:
+    """The `document` of a page that has been read, with which its file's rows are made once that is gone."""
+    with open_source(document, policy, limits) as source:
+        pages = count_pages(source, DecodeOptions(allow_damaged=True), limits)
+        return {"pages": pages, "is_pdf": is_pdf(source)}
+
+
+def stat_of(status: os.stat_result) -> str:
+    """No program can set the time of the last change, as `cp -p` and `unzip` do that of the last write."""
+    return f"{status.st_ino:x}-{status.st_size:x}-{status.st_mtime_ns:x}-{status.st_ctime_ns:x}"
+
+
+def settled_stat(status: os.stat_result) -> str | None:
+    """None for a file that changed so lately that another change might not show."""
+    tick = _FINE_TICK if status.st_ctime_ns % 10**9 else _COARSE_TICK
+    return stat_of(status) if time.time_ns() - status.st_ctime_ns > tick else None
+
+
+def readable_digest(path: str | Path) -> str:
+    try:
+        return _file_digest(path, settled_stat(os.stat(path)))
+    except OSError as error:
+        raise BatchError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _file_digest(path: str | Path, stat: str | None) -> str:
+    """The last few are remembered, since a document or a clip may serve thousands of rows."""
+    return _hash(path) if stat is None else _remembered_hash(path, stat)
+
+
+@lru_cache(256)
+def _remembered_hash(path: str | Path, _stat: str) -> str:
+    return _hash(path)
+
+
+def _hash(path: str | Path) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, blake3).hexdigest()[:16]  # type: ignore[type-var]
