@@ -12,7 +12,6 @@ from mmproc.errors import MMProcError
 
 if TYPE_CHECKING:
     from mmproc.encodings import Encoding, EncodingRegistry
-    from mmproc.generation.config.generation_config import GenerationConfig
     from mmproc.generation.engine import Engine
     from mmproc.image_processors import ImageProcessor, ImageProcessorRegistry
     from mmproc.inputs import MediaItem, ModelInputs
@@ -21,6 +20,7 @@ if TYPE_CHECKING:
     from mmproc.limits import Limits
     from mmproc.media import MediaPolicy, load_image, load_video
     from mmproc.processing.processor import MultiModalProcessor
+    from mmproc.protocols.config.generation_config import GenerationConfig
 
 __all__ = [
     "AutoProcessor",
@@ -47,7 +47,7 @@ _HOMES = {
     "Encoding": "encodings",
     "EncodingRegistry": "encodings",
     "Engine": "generation.engine",
-    "GenerationConfig": "generation.config.generation_config",
+    "GenerationConfig": "protocols.config.generation_config",
     "ImageProcessor": "image_processors",
     "ImageProcessorRegistry": "image_processors",
     "Limits": "limits",

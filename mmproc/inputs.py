@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from mmproc import checks, registry
 from mmproc.errors import MissingDependencyError, NotNativeError, OptionError, RequestError
-from mmproc.kernel.floats import DTYPES, DType
+from mmproc.kernel.layout import DTYPES, DType
 from mmproc.media_item import TOKEN_TYPES, Ints, MediaItem, Modality, Span
 
 __all__ = ["TOKEN_TYPES", "DelegatedInputs", "Ints", "MediaItem", "Modality", "ModelInputs", "Span", "Turn"]

@@ -6,9 +6,9 @@ import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from mmproc.generation.config.fields import json_schema
-from mmproc.generation.config.generation_config import GenerationConfig
-from mmproc.generation.config.tools import tool_use
+from mmproc.protocols.config.fields import json_schema
+from mmproc.protocols.config.generation_config import GenerationConfig
+from mmproc.protocols.config.tools import tool_use
 from mmproc.protocols.openai.errors import error_code, error_message
 from mmproc.protocols.openai.responses import ChatCompletion
 

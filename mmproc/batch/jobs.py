@@ -10,6 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from mmproc import checks
+from mmproc.batch.answer.answering import BackendSpec, Outcome
+from mmproc.batch.answer.backends import backend_spec, server_spec
+from mmproc.batch.answer.engine_backend import EngineBackend
+from mmproc.batch.answer.local import answer_locally
 from mmproc.batch.failures import Failure
 from mmproc.batch.job_options import JobOptions, job_option_names
 from mmproc.batch.output.export import check_export, export_results
@@ -20,20 +24,16 @@ from mmproc.batch.output.provenance import PageCounts, Provenance
 from mmproc.batch.output.records import ANSWER_KIND, SHARD_KIND, Stamp, batch_response, is_cut_short
 from mmproc.batch.output.resuming import resume
 from mmproc.batch.output.shards import ShardWriter, claim_folder
+from mmproc.batch.prepare.pool import WorkerPool
+from mmproc.batch.prepare.preparing import Preparer
 from mmproc.batch.progress import Progress, Summary, count_answer, count_failure, count_success
 from mmproc.batch.rows.inputs import ALLOW_OPTIONS, Rows, open_rows, with_media_policy
 from mmproc.batch.rows.row import Row
 from mmproc.batch.rows.row_options import ROW_OPTIONS, RowOptions
-from mmproc.batch.workers.answering import BackendSpec, Outcome
-from mmproc.batch.workers.backends import backend_spec, server_spec
-from mmproc.batch.workers.engine_backend import EngineBackend
-from mmproc.batch.workers.local import answer_locally
-from mmproc.batch.workers.pool import WorkerPool
-from mmproc.batch.workers.preparing import Preparer
 from mmproc.cores import available_cores
 from mmproc.errors import OptionError
-from mmproc.generation.config.generation_config import GenerationConfig
 from mmproc.generation.engine_options import ENGINE_OPTIONS, refuse_unknown
+from mmproc.protocols.config.generation_config import GenerationConfig
 
 Location = str | os.PathLike[str]
 

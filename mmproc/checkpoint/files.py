@@ -8,9 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from mmproc.checkpoint.adapters import ADAPTER_CONFIG, find_base, is_adapter
 from mmproc.checkpoint.hub import HubOptions
-from mmproc.checkpoint.location import Location
+from mmproc.checkpoint.location import ADAPTER_CONFIG, Location, find_base, is_adapter
 from mmproc.errors import CheckpointError, OptionError
 
 FINE_TUNE_OPTIONS = ("adapter", "processor")

@@ -1,11 +1,11 @@
-"""Finds the files that a folder's path or a hub id stands for."""
+"""Finds the files that a folder's path or a hub id stands for, and the model behind a PEFT adapter."""
 
 from __future__ import annotations
 
 import json
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -77,3 +77,31 @@ class Location:
         if self.commit is None:
             return str(self.folder), {}
         return self.name, {"revision": self.commit, "subfolder": self.hub.subfolder or "", **self.hub.access}
+
+
+ADAPTER_CONFIG = "adapter_config.json"
+_MODEL_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
+_ADVICE = "give the base as the model, and this as the adapter (--adapter)"
+
+
+def is_adapter(location: Location) -> bool:
+    """Whether it is an adapter alone. A whole model with one beside it is left for transformers to load."""
+    if not location.has(ADAPTER_CONFIG):
+        return False
+    may_have_weights = location.commit is not None or location.has(*_MODEL_WEIGHTS)
+    return not (location.has("config.json") and may_have_weights)
+
+
+def find_base(adapter: Location) -> Location:
+    """The model that the adapter's config names, at the revision that it names."""
+    config = adapter.json(ADAPTER_CONFIG)
+    name = config.get("base_model_name_or_path")
+    if not name or not isinstance(name, str):
+        raise CheckpointError(f"{adapter} is an adapter that names no base model; {_ADVICE}")
+    revision = None if os.path.isdir(name) else config.get("revision")
+    try:
+        return Location.find("the base", name, replace(adapter.hub, revision=revision, subfolder=None))
+    except CheckpointError as error:
+        raise CheckpointError(
+            f"cannot find the base of the adapter {adapter} ({error}); {_ADVICE}"
+        ) from error

@@ -18,7 +18,7 @@ from mmproc.cli.help import SectionedCommand
 from mmproc.cli.model_flags import EngineFlags, ProcessorFlags, quiet_loading
 from mmproc.cli.sampling import sampling_flags
 from mmproc.errors import one_line
-from mmproc.generation.config.generation_config import GenerationConfig
+from mmproc.protocols.config.generation_config import GenerationConfig
 
 if TYPE_CHECKING:
     from mmproc.batch import Summary

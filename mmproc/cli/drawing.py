@@ -10,11 +10,11 @@ from typing import Any, Self
 from mmproc.checkpoint.tokenizer import Tokenizer
 from mmproc.cli.picture import check_destination, save_detections
 from mmproc.errors import OptionError
-from mmproc.generation.results import GenerationResult
 from mmproc.kernel.layout import Pixels
 from mmproc.media import load_image
 from mmproc.media_item import MediaItem
 from mmproc.processing.processor import MultiModalProcessor, pipeline_of
+from mmproc.protocols.results import GenerationResult
 
 
 @dataclass(frozen=True)

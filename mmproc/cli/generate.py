@@ -22,12 +22,12 @@ from mmproc.cli.model_flags import (
 )
 from mmproc.cli.sampling import sampling_flags
 from mmproc.errors import OptionError
-from mmproc.generation.config.generation_config import GenerationConfig
-from mmproc.generation.config.room import prompt_limit
+from mmproc.protocols.config.generation_config import GenerationConfig
+from mmproc.protocols.config.room import prompt_limit
 
 if TYPE_CHECKING:
     from mmproc.generation.engine import Engine
-    from mmproc.generation.results import GenerationResult
+    from mmproc.protocols.results import GenerationResult
 
 app = typer.Typer()
 

@@ -12,7 +12,7 @@ import typer
 from mmproc.cli.flag_groups import flag_group
 from mmproc.cli.flags import json_object
 from mmproc.errors import OptionError
-from mmproc.generation.config.generation_config import GenerationConfig
+from mmproc.protocols.config.generation_config import GenerationConfig
 
 
 def _option(text: str, *names: str, metavar: str | None = None) -> Any:

@@ -2,9 +2,8 @@
 
 from mmproc.checkpoint.files import Checkpoint
 from mmproc.checkpoint.tokenizer import Tokenizer
-from mmproc.encodings.base import Arrays, Encoding, EncodingRegistry
+from mmproc.encodings.base import Arrays, Encoding, EncodingRegistry, GridEncoding
 from mmproc.encodings.expansion import Pieces, Run, rows_with_breaks
-from mmproc.encodings.grid import GridEncoding
 from mmproc.image_processors import ItemPlan
 from mmproc.inputs import TOKEN_TYPES, Ints, MediaItem, Modality, ModelInputs
 

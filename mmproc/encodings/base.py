@@ -14,13 +14,13 @@ from mmproc import registry
 from mmproc.checkpoint.files import Checkpoint
 from mmproc.checkpoint.tokenizer import Tokenizer
 from mmproc.encodings.expansion import Expansion, Pieces, call_with_number
-from mmproc.errors import located
-from mmproc.formats.calls import ToolCallParser
-from mmproc.formats.thoughts import ReasoningParser
+from mmproc.errors import PluginError, located
 from mmproc.grounding import BoxFormat
 from mmproc.image_processors import ItemPlan
 from mmproc.inputs import Ints, MediaItem, Modality, ModelInputs
 from mmproc.kernel.operations import patchify_joined
+from mmproc.protocols.formats.calls import ToolCallParser
+from mmproc.protocols.formats.thoughts import ReasoningParser
 
 Arrays = dict[str, NDArray[Any]]
 """A model's arguments by name."""
@@ -157,3 +157,33 @@ class Encoding(ABC):
 
 
 EncodingRegistry: registry.Registry[type[Encoding]] = registry.ENCODINGS
+
+
+_PIXEL_KEYS = {"image": "pixel_values", "video": "pixel_values_videos"}
+
+
+class GridEncoding(Encoding):
+    """Each run covers whole frames of the plan's token grid, row by row, as M-RoPE models expect."""
+
+    def positions(self, plan: ItemPlan, length: int) -> Ints:
+        _, rows, columns = plan.token_grid
+        if length % (rows * columns):
+            raise PluginError(
+                f"{type(self).__name__}: a run of {length} tokens is not whole frames of {rows}×{columns}; "
+                "override positions, or derive from Encoding for 1-D positions"
+            )
+        return np.indices((length // (rows * columns), rows, columns), np.int64).reshape(3, length)
+
+    @classmethod
+    def packed_positions(cls, inputs: ModelInputs) -> Ints:
+        """(4, 1, N). The first row counts tokens: the model finds an example's bounds in that row alone."""
+        return np.vstack([np.arange(len(inputs)), inputs.position_ids])[:, None]
+
+    @classmethod
+    def media_arrays(cls, inputs: ModelInputs) -> Arrays:
+        arrays: Arrays = {"mm_token_type_ids": np.array([inputs.token_type_ids])}
+        for modality, key in _PIXEL_KEYS.items():
+            if items := [item for item in inputs.items if item.modality == modality]:
+                arrays[key] = cls.pixel_values(items)
+                arrays[f"{modality}_grid_thw"] = np.array([item.grid_thw for item in items], np.int64)
+        return arrays

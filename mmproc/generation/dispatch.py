@@ -12,7 +12,7 @@ from mmproc.errors import GenerationError, RequestError
 from mmproc.generation.backend import Backend, PreparedRequest
 from mmproc.generation.failures import as_mmproc_error, failed_output
 from mmproc.generation.interrupts import uninterrupted
-from mmproc.generation.results import StepOutput
+from mmproc.protocols.results import StepOutput
 
 T = TypeVar("T")
 

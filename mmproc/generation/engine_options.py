@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, fields
 
 from mmproc import checks
 from mmproc.errors import OptionError
-from mmproc.generation.config.fields import TYPES
 from mmproc.generation.parsers import ReasoningParser, ToolCallParser
+from mmproc.protocols.config.fields import TYPES
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """What `Engine.astream` yields. An event's `index` says which of the result's `outputs` it belongs to."""
 
-from mmproc.generation.results import (
+from mmproc.protocols.results import (
     ChoiceEnd,
     GenerationResult,
     LogprobsDelta,

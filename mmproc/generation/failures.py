@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 
 from mmproc.errors import GenerationError, MMProcError
-from mmproc.generation.results import GenerationResult, StepOutput
+from mmproc.protocols.results import GenerationResult, StepOutput
 
 
 def as_mmproc_error(error: Exception) -> MMProcError:

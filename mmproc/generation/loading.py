@@ -12,7 +12,6 @@ import mmproc.models  # noqa: F401 (first, since it names the extra if torch is 
 from mmproc.checkpoint.files import Checkpoint
 from mmproc.errors import GenerationError
 from mmproc.generation.backend import Backend
-from mmproc.generation.config.room import context_limit
 from mmproc.generation.device.devices import is_out_of_memory, pick_device, pick_dtype
 from mmproc.generation.device.quantization import free_float_weights, quantize, unpack_weights
 from mmproc.generation.engine_options import EngineOptions
@@ -21,6 +20,7 @@ from mmproc.generation.peft_merge import attach_adapter, merge_adapter
 from mmproc.generation.picture_adapter import ADAPTER_NAME, picture_adapter
 from mmproc.models import CannotPageError, ModelAdapter, ModelRegistry
 from mmproc.processing.processor import MultiModalProcessor
+from mmproc.protocols.config.room import context_limit
 from mmproc.registry import family_name
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from mmproc.errors import MMProcError
 from mmproc.generation.backend import PreparedRequest
 from mmproc.generation.dispatch import Dispatcher, Outbox
 from mmproc.generation.interrupts import uninterrupted
-from mmproc.generation.results import GenerationResult
+from mmproc.protocols.results import GenerationResult
 
 _MAX_THREADS = 8
 _AHEAD_PER_THREAD = 8  # bounds the pixels that wait in memory

@@ -6,8 +6,6 @@ from collections.abc import Hashable, Iterable
 
 from mmproc.errors import OptionError
 from mmproc.generation.backend import Backend, EngineInfo
-from mmproc.generation.config.generation_config import GenerationConfig
-from mmproc.generation.config.settings import RequestSettings, num_sequences
 from mmproc.generation.decoding.completions import CompletionBuilder
 from mmproc.generation.decoding.factory import SequenceFactory
 from mmproc.generation.decoding.prompt import PromptTable
@@ -15,11 +13,13 @@ from mmproc.generation.decoding.request import EngineRequest
 from mmproc.generation.device.runner import Runner
 from mmproc.generation.engine_options import EngineOptions
 from mmproc.generation.loop import StepLoop
-from mmproc.generation.results import StepOutput
 from mmproc.generation.scheduling.journal import JournalledRequest
 from mmproc.inputs import ModelInputs
 from mmproc.models import AttentionLayer, ModelAdapter
 from mmproc.processing.processor import MultiModalProcessor
+from mmproc.protocols.config.generation_config import GenerationConfig
+from mmproc.protocols.config.settings import RequestSettings, num_sequences
+from mmproc.protocols.results import StepOutput
 
 
 class PagedBackend(Backend[JournalledRequest]):

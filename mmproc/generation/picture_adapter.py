@@ -5,9 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from pathlib import PurePosixPath
 
-from mmproc.checkpoint.adapters import ADAPTER_CONFIG
 from mmproc.checkpoint.files import Checkpoint
-from mmproc.checkpoint.location import Location
+from mmproc.checkpoint.location import ADAPTER_CONFIG, Location
 from mmproc.errors import RequestError
 from mmproc.families.omni import PICTURE_ADAPTERS
 

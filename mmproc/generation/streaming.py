@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from mmproc.cores import available_cores
 from mmproc.generation.backend import PreparedRequest
 from mmproc.generation.dispatch import Dispatcher, Outbox
-from mmproc.generation.results import ChoiceEvent, GenerationResult
+from mmproc.protocols.results import ChoiceEvent, GenerationResult
 
 Event = ChoiceEvent | GenerationResult
 

@@ -16,8 +16,7 @@ from numpy.typing import NDArray
 from mmproc import checks
 from mmproc.errors import OptionError
 from mmproc.kernel import _kernel
-from mmproc.kernel.floats import DTYPES, DType, stored_as
-from mmproc.kernel.layout import PatchLayout, Pixels
+from mmproc.kernel.layout import DTYPES, DType, PatchLayout, Pixels, stored_as
 
 __all__ = ["Filter", "empty_patches", "patchify", "patchify_joined", "resize"]
 
@@ -63,7 +62,7 @@ def patchify(
 ) -> NDArray[Any]:
     """Normalise (T, H, W, 3) uint8 into an array of `layout.shape(T, H, W)`, in `out` if given.
 
-    `dtype` is the layout's by default. bfloat16 comes as uint16: see `mmproc.kernel.floats`.
+    `dtype` is the layout's by default. bfloat16 comes as uint16: see `mmproc.kernel.layout`.
     `out` may be a window of a larger array, such as `padded[:, :, :H, :W]`, if its last axis is contiguous.
     """
     _check_frames(frames, layout)

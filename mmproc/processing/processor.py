@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from mmproc import checks
+from mmproc import checks, fastdeploy
 from mmproc.cache import Cache, open_cache
 from mmproc.checkpoint import defaults
 from mmproc.checkpoint.files import FINE_TUNE_OPTIONS, Checkpoint
@@ -31,7 +31,6 @@ from mmproc.processing.prompt.parser import PromptParser
 from mmproc.processing.prompt.renderers import Renderers
 from mmproc.processing.prompt.turns import TurnFinder
 from mmproc.processing.request import CallOptions, Overflow, RawChat
-from mmproc.protocols import fastdeploy
 from mmproc.registry import family_name, has_family
 
 Messages = Sequence[Mapping[str, Any]]

@@ -1,1 +1,1 @@
-"""The request and response shapes of other systems."""
+"""What callers and back ends share: generation options, results, answer formats and OpenAI's shapes."""

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from mmproc import checks
 from mmproc.errors import LimitError, RequestError
-from mmproc.generation.config.room import prompt_limit
 from mmproc.inputs import ModelInputs
 from mmproc.processing.messages import media_parts, parse_messages
 from mmproc.processing.processor import MultiModalProcessor, pipeline_of
+from mmproc.protocols.config.room import prompt_limit
 from mmproc.protocols.openai.requests import ChatRequest, parse_chat_request
 from mmproc.server.errors import HttpError
 from mmproc.server.options import ServerOptions

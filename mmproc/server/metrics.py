@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from mmproc.generation.results import Usage
+from mmproc.protocols.results import Usage
 
 if TYPE_CHECKING:
     from mmproc.generation.engine import Engine

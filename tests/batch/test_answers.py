@@ -14,8 +14,8 @@ from mmproc import Engine, GenerationConfig, MultiModalProcessor
 from mmproc.batch import dry_run, run_batch
 from mmproc.batch.rows.requests import parse_row
 from mmproc.errors import BatchError, DeviceError, OptionError
-from mmproc.generation.results import Completion, GenerationResult, ToolCall
 from mmproc.protocols.openai.responses import chat_completion
+from mmproc.protocols.results import Completion, GenerationResult, ToolCall
 from tests.batch.helpers import (
     SCHEMA,
     SHORT,

@@ -8,10 +8,10 @@ import psutil
 import pytest
 
 from mmproc.batch.job_options import JobOptions
+from mmproc.batch.prepare import pool
+from mmproc.batch.prepare.preparing import Preparer
+from mmproc.batch.prepare.process import Worker
 from mmproc.batch.rows.inputs import open_rows
-from mmproc.batch.worker import Worker
-from mmproc.batch.workers import pool
-from mmproc.batch.workers.preparing import Preparer
 from mmproc.errors import BatchError
 from tests.batch.helpers import Crash, wait_until
 

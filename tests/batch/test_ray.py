@@ -79,7 +79,7 @@ from mmproc.batch.ray.stages import answer_stage, generate_stage, preprocess_sta
 from mmproc.batch.rows.tables.records import row_of_record
 from mmproc.batch.ray.connection import connected
 from mmproc.batch import run_batch
-from mmproc.batch.workers.answering import BackendSpec
+from mmproc.batch.answer.answering import BackendSpec
 from tests.batch.helpers import SHORT, Crash, Dying, chat
 
 model, folder = sys.argv[1:]

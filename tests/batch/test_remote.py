@@ -20,16 +20,16 @@ from PIL import Image
 
 from mmproc import GenerationConfig, MultiModalProcessor, load_image
 from mmproc.batch import run_batch
+from mmproc.batch.answer.answering import Answerer
+from mmproc.batch.answer.remote import client
+from mmproc.batch.answer.remote.backend import RemoteBackend
+from mmproc.batch.answer.remote.options import RemoteOptions, key_variable
 from mmproc.batch.failures import Failure
 from mmproc.batch.job_options import JobOptions
-from mmproc.batch.workers.answering import Answerer
-from mmproc.batch.workers.preparing import Preparer
-from mmproc.batch.workers.remote import client
-from mmproc.batch.workers.remote.backend import RemoteBackend
-from mmproc.batch.workers.remote.options import RemoteOptions, key_variable
+from mmproc.batch.prepare.preparing import Preparer
 from mmproc.errors import BatchError, ContextLengthError, OptionError, OptionWarning, RequestError
-from mmproc.generation.config.fields import TYPES
 from mmproc.processing.pictures import with_pictures
+from mmproc.protocols.config.fields import TYPES
 from tests.anymodel.strangers import shared
 from tests.batch.helpers import (
     SHORT,

@@ -9,7 +9,7 @@ import pytest
 
 from mmproc import GenerationConfig
 from mmproc.errors import OptionError, OptionWarning
-from mmproc.generation.config import fields
+from mmproc.protocols.config import fields
 
 pytestmark = pytest.mark.filterwarnings("error::mmproc.errors.OptionWarning")
 

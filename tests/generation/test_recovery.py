@@ -12,7 +12,7 @@ from transformers import AutoModelForImageTextToText
 import mmproc.generation
 from mmproc import Engine, GenerationConfig
 from mmproc.errors import DeviceError, GenerationError
-from mmproc.generation.config.resolve import resolve
+from mmproc.protocols.config.generation_config import resolve
 from tests.generation.audit import audit
 from tests.generation.support import (
     QWEN,

@@ -14,7 +14,7 @@ from mmproc import Limits, MediaPolicy, load_video
 from mmproc.errors import DecodeError, MissingDependencyError, OptionError
 from mmproc.media import DecodeOptions, open_source, open_video
 from mmproc.media.video import cursor, mp4_index, packets, seeking
-from mmproc.media.video.damage import Damage
+from mmproc.media.video.base import Damage
 from tests.media.chat import ask
 from tests.media.clips import (
     AWKWARD_CLIPS,

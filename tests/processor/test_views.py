@@ -15,7 +15,7 @@ from safetensors import safe_open
 
 from mmproc import EncodingRegistry, GenerationConfig, ImageProcessorRegistry, MultiModalProcessor
 from mmproc.batch.output import codec
-from mmproc.batch.workers.preparing import Prepared
+from mmproc.batch.prepare.preparing import Prepared
 from mmproc.cache import MemoryCache
 from mmproc.cli.picture import save_sheet
 from mmproc.encodings import Encoding

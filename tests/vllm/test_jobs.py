@@ -11,8 +11,8 @@ from PIL import Image
 from mmproc import GenerationConfig, MultiModalProcessor
 from mmproc.batch import run_batch
 from mmproc.errors import LimitError, OptionError, OptionWarning, RequestError
-from mmproc.generation.config.fields import TYPES
 from mmproc.interop.vllm import Handoff, checked
+from mmproc.protocols.config.fields import TYPES
 from tests.batch.helpers import chat, read_output, text_of
 from tests.support.media import SAMPLES, photo
 from tests.vllm.support import NEEDS_VLLM, SMALL, answer, running, wide_checkpoint

@@ -8,11 +8,11 @@ import pytest
 
 from mmproc import GenerationConfig
 from mmproc.batch import run_batch
+from mmproc.batch.answer.backends import backend_spec
 from mmproc.batch.job_options import JobOptions
 from mmproc.batch.output import codec
 from mmproc.batch.output.option_digest import option_digest
-from mmproc.batch.workers.backends import backend_spec
-from mmproc.batch.workers.preparing import Preparer
+from mmproc.batch.prepare.preparing import Preparer
 from mmproc.errors import MissingDependencyError, OptionError, OptionWarning
 from mmproc.interop.vllm import checked
 from mmproc.interop.vllm.ordinary import PicturePrompt

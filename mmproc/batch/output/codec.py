@@ -15,13 +15,13 @@ import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from mmproc.batch.workers.preparing import Packed, Prepared
+from mmproc.batch.prepare.preparing import Packed, Prepared
 from mmproc.cache import seal
 from mmproc.errors import BatchError
-from mmproc.generation.config.generation_config import GenerationConfig
 from mmproc.inputs import DelegatedInputs, ModelInputs, Turn
 from mmproc.kernel.layout import PatchLayout
 from mmproc.media_item import MediaItem, Span, ViewPlan, non_default_fields, plain_facts
+from mmproc.protocols.config.generation_config import GenerationConfig
 from mmproc.registry import ENCODINGS
 
 _FORMAT = "mmproc.inputs"

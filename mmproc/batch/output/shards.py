@@ -15,12 +15,12 @@ from mmproc.batch.output import codec
 from mmproc.batch.output.ledger import Ledger
 from mmproc.batch.output.order import sort_key
 from mmproc.batch.output.records import SHARD_KIND, read_records
+from mmproc.batch.prepare.preparing import Prepared
 from mmproc.batch.rows.row import Row
 from mmproc.batch.scratch import writing
-from mmproc.batch.workers.preparing import Prepared
 from mmproc.errors import BatchError, located
-from mmproc.generation.config.generation_config import GenerationConfig
 from mmproc.inputs import ModelInputs
+from mmproc.protocols.config.generation_config import GenerationConfig
 
 _INDEX = "index.jsonl"
 # A shard is written when it reaches any of these.

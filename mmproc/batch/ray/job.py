@@ -12,15 +12,15 @@ from typing import Any
 
 import ray
 
+from mmproc.batch.answer.answering import BackendSpec, Outcome
 from mmproc.batch.failures import Failure
+from mmproc.batch.prepare.preparing import Preparer
 from mmproc.batch.progress import Summary
 from mmproc.batch.ray.connection import connected
 from mmproc.batch.ray.spool import read_spool, row_of, write_spool
 from mmproc.batch.ray.stages import answer_stage, preprocess_stage
 from mmproc.batch.rows.row import Row
 from mmproc.batch.scratch import scratch_file
-from mmproc.batch.workers.answering import BackendSpec, Outcome
-from mmproc.batch.workers.preparing import Preparer
 from mmproc.errors import BatchError
 
 _REFUSAL_IN_TRACEBACK = re.compile(r"^mmproc\.errors\.\w+: (.*)", re.MULTILINE)

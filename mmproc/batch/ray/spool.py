@@ -12,10 +12,10 @@ from typing import Any
 import pyarrow as pa
 import ray
 
+from mmproc.batch.prepare.fetching import self_contained
 from mmproc.batch.ray.stages import BATCH_ROWS
 from mmproc.batch.rows.row import Row
 from mmproc.batch.scratch import writing
-from mmproc.batch.workers.fetching import self_contained
 
 
 def write_spool(path: Path, rows: Iterator[Row]) -> tuple[list[int], int]:

@@ -13,15 +13,15 @@ import ray
 from ray.data import ActorPoolStrategy, Dataset
 
 from mmproc import checks
+from mmproc.batch.answer.answering import BackendSpec
+from mmproc.batch.answer.backends import backend_spec
 from mmproc.batch.job_options import JobOptions
 from mmproc.batch.ray.actors import Generate, Preprocess
 from mmproc.batch.rows.tables.records import row_of_record
-from mmproc.batch.workers.answering import BackendSpec
-from mmproc.batch.workers.backends import backend_spec
 from mmproc.checkpoint.files import FINE_TUNE_OPTIONS
 from mmproc.errors import OptionError
-from mmproc.generation.config.generation_config import GenerationConfig
 from mmproc.processing.examples import without_empty_media
+from mmproc.protocols.config.generation_config import GenerationConfig
 
 BATCH_ROWS = 8
 _BATCHES_IN_ENGINE = 32

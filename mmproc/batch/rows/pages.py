@@ -15,11 +15,11 @@ from blake3 import blake3
 from mmproc.batch.cells import to_json
 from mmproc.batch.disk_dict import DiskDict
 from mmproc.batch.failures import Failure
+from mmproc.batch.prepare.process import Worker
 from mmproc.batch.rows.ids import own_id
 from mmproc.batch.rows.kinds import kind_of_content, media_kind
 from mmproc.batch.rows.row import RawRow, ReleasedRow
 from mmproc.batch.rows.row_options import RowOptions
-from mmproc.batch.worker import Worker
 from mmproc.errors import MMProcError, OptionError
 from mmproc.limits import Limits
 from mmproc.media import DecodeOptions, MediaPolicy, choose_pages, count_pages, is_pdf, is_remote, open_source

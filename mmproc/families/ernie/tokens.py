@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from mmproc.checkpoint.files import Checkpoint
 from mmproc.checkpoint.tokenizer import Tokenizer
-from mmproc.encodings.grid import GridEncoding
+from mmproc.encodings.base import GridEncoding
 from mmproc.grounding import BARE_LISTS, JsonFormat
 from mmproc.image_processors import ItemPlan
 from mmproc.inputs import TOKEN_TYPES, Ints, Modality

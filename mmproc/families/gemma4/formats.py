@@ -6,11 +6,10 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from mmproc.formats.calls import ToolCallParser
-from mmproc.formats.cursor import Cursor, literal
-from mmproc.formats.functions import Function, Functions, Schema, ToolCall
-from mmproc.formats.rules import Member, Rules
-from mmproc.formats.thoughts import ReasoningParser
+from mmproc.protocols.formats.calls import Cursor, ToolCallParser, literal
+from mmproc.protocols.formats.functions import Function, Functions, Schema, ToolCall
+from mmproc.protocols.formats.rules import Member, Rules
+from mmproc.protocols.formats.thoughts import ReasoningParser
 
 THOUGHTS = ReasoningParser("<|channel>thought", "<channel|>")
 

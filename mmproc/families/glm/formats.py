@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from mmproc.formats.calls import ToolCallParser
-from mmproc.formats.cursor import Cursor, typed
-from mmproc.formats.functions import Function, Functions, ToolCall
-from mmproc.formats.rules import Member, Rules
-from mmproc.formats.thoughts import ReasoningParser
+from mmproc.protocols.formats.calls import Cursor, ToolCallParser, typed
+from mmproc.protocols.formats.functions import Function, Functions, ToolCall
+from mmproc.protocols.formats.rules import Member, Rules
+from mmproc.protocols.formats.thoughts import ReasoningParser
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from mmproc.formats.calls import ToolCallParser
-from mmproc.formats.cursor import Cursor, literal
-from mmproc.formats.functions import Function, Functions, ToolCall
-from mmproc.formats.rules import Member, Rules
+from mmproc.protocols.formats.calls import Cursor, ToolCallParser, literal
+from mmproc.protocols.formats.functions import Function, Functions, ToolCall
+from mmproc.protocols.formats.rules import Member, Rules
 
 _KEY = r"""[^\s=(),"']+"""
 _AFTER_VALUE = re.compile(rf"\s*(?:,\s*{_KEY}\s*=|\)\s*(?:\]|,\s*[\w.:/-]+\())")

@@ -5,10 +5,9 @@ from __future__ import annotations
 import json
 from dataclasses import dataclass
 
-from mmproc.formats.calls import ToolCallParser
-from mmproc.formats.cursor import Cursor
-from mmproc.formats.functions import Function, Functions, ToolCall
-from mmproc.formats.rules import Rules
+from mmproc.protocols.formats.calls import Cursor, ToolCallParser
+from mmproc.protocols.formats.functions import Function, Functions, ToolCall
+from mmproc.protocols.formats.rules import Rules
 
 
 @dataclass(frozen=True)

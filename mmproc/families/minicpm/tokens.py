@@ -20,10 +20,10 @@ from mmproc.encodings import (
     Run,
     Tokenizer,
 )
-from mmproc.formats.xml_calls import XmlCallParser
 from mmproc.grounding import tagged
 from mmproc.image_processors import Pixels
 from mmproc.kernel.operations import patchify_joined
+from mmproc.protocols.formats.xml_calls import XmlCallParser
 
 _REF = ("<ref>", "</ref>")
 _KEY_SUFFIXES = {"image": "", "video": "_videos"}

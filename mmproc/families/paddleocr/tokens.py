@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from mmproc.checkpoint.files import Checkpoint
 from mmproc.checkpoint.tokenizer import Tokenizer
-from mmproc.encodings.grid import GridEncoding
+from mmproc.encodings.base import GridEncoding
 from mmproc.grounding import PatternFormat
 from mmproc.inputs import MediaItem
 

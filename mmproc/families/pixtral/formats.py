@@ -5,11 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from mmproc.formats.calls import ToolCallParser
-from mmproc.formats.cursor import Cursor
-from mmproc.formats.functions import Function, Functions, ToolCall
-from mmproc.formats.rules import Rules
-from mmproc.formats.thoughts import ReasoningParser
+from mmproc.protocols.formats.calls import Cursor, ToolCallParser
+from mmproc.protocols.formats.functions import Function, Functions, ToolCall
+from mmproc.protocols.formats.rules import Rules
+from mmproc.protocols.formats.thoughts import ReasoningParser
 
 THOUGHTS = ReasoningParser("[THINK]", "[/THINK]")
 

@@ -8,8 +8,7 @@ import numpy as np
 
 from mmproc.checkpoint.files import Checkpoint
 from mmproc.checkpoint.tokenizer import Tokenizer
-from mmproc.encodings.base import Arrays
-from mmproc.encodings.grid import GridEncoding
+from mmproc.encodings.base import Arrays, GridEncoding
 from mmproc.grounding import BARE_CORNERS, BARE_LISTS, BARE_QUADS, JsonFormat, PatternFormat, tagged
 from mmproc.image_processors import ItemPlan
 from mmproc.inputs import Ints, Modality, ModelInputs

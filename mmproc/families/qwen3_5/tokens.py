@@ -7,7 +7,7 @@ from tokenizers import Regex, normalizers, pre_tokenizers
 from mmproc.checkpoint.files import Checkpoint
 from mmproc.checkpoint.tokenizer import Tokenizer
 from mmproc.families.qwen3.tokens import Qwen3Encoding
-from mmproc.formats.xml_calls import XmlCallParser
+from mmproc.protocols.formats.xml_calls import XmlCallParser
 
 # The maker's `pretokenize_regex`. Unlike Qwen3's, it keeps combining marks with their letters.
 _WORDS = (

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from mmproc.generation.config.settings import RequestSettings
 from mmproc.generation.decoding.sequence import Choice, Sequence
+from mmproc.protocols.config.settings import RequestSettings
 
 
 def num_choices(settings: RequestSettings) -> int:

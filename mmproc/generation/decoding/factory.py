@@ -5,7 +5,6 @@ from __future__ import annotations
 import numpy as np
 
 from mmproc.errors import OptionError
-from mmproc.generation.config.settings import RequestSettings
 from mmproc.generation.decoding.controls import control_tokens
 from mmproc.generation.decoding.detokenizer import Detokenizer, Vocabulary
 from mmproc.generation.decoding.grammar import Grammars, Matcher
@@ -14,6 +13,7 @@ from mmproc.generation.decoding.sequence import Sequence
 from mmproc.generation.decoding.thought import Thought, opens_thought
 from mmproc.generation.parsers import ReasoningParser, ToolCallParser
 from mmproc.processing.processor import MultiModalProcessor
+from mmproc.protocols.config.settings import RequestSettings
 
 
 class SequenceFactory:

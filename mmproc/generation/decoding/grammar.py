@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 
 from mmproc.checkpoint.tokenizer import Tokenizer
 from mmproc.errors import GenerationError, MissingDependencyError, OptionError
-from mmproc.formats.calls import ToolCallParser
-from mmproc.formats.rules import Rules
-from mmproc.generation.config.fields import json_schema
-from mmproc.generation.config.settings import RequestSettings
+from mmproc.protocols.config.fields import json_schema
+from mmproc.protocols.config.settings import RequestSettings
+from mmproc.protocols.formats.calls import ToolCallParser
+from mmproc.protocols.formats.rules import Rules
 
 
 def _llguidance() -> Any:

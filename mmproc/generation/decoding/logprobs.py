@@ -7,7 +7,7 @@ from collections import deque
 from dataclasses import replace
 from typing import NamedTuple
 
-from mmproc.generation.results import TokenLogprob
+from mmproc.protocols.results import TokenLogprob
 
 
 class _Group(NamedTuple):

@@ -6,12 +6,12 @@ from collections.abc import Hashable
 from typing import Any
 
 from mmproc.errors import GenerationError
-from mmproc.generation.config.settings import num_sequences
 from mmproc.generation.decoding.beams import BeamSearch
 from mmproc.generation.decoding.completions import CompletionBuilder
 from mmproc.generation.decoding.sequence import Choice, Sequence
 from mmproc.generation.decoding.transcript import Transcript
-from mmproc.generation.results import ChoiceEvent, GenerationResult, StepOutput, Usage
+from mmproc.protocols.config.settings import num_sequences
+from mmproc.protocols.results import ChoiceEvent, GenerationResult, StepOutput, Usage
 
 
 class EngineRequest:

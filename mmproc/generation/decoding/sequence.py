@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from mmproc.generation.config.settings import RequestSettings
 from mmproc.generation.decoding.detokenizer import Detokenizer
 from mmproc.generation.decoding.grammar import Matcher
 from mmproc.generation.decoding.prompt import PromptTable
 from mmproc.generation.decoding.thought import Thought
-from mmproc.generation.results import FinishReason
+from mmproc.protocols.config.settings import RequestSettings
+from mmproc.protocols.results import FinishReason
 
 
 class Choice(NamedTuple):

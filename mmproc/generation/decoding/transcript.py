@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Collection
 
-from mmproc.formats.reading import AnswerReader, Part
 from mmproc.generation.decoding.detokenizer import Vocabulary
 from mmproc.generation.decoding.logprobs import ContentLogprobs
 from mmproc.generation.decoding.sequence import Choice, Sequence
-from mmproc.generation.results import (
+from mmproc.protocols.formats.reading import AnswerReader, Part
+from mmproc.protocols.results import (
     ChoiceEnd,
     ChoiceEvent,
     Completion,

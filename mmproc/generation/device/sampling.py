@@ -10,10 +10,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from mmproc.generation.config.settings import RequestSettings
 from mmproc.generation.decoding.beams import num_choices
 from mmproc.generation.decoding.sequence import Choice, Sequence
 from mmproc.models.tensors import upload
+from mmproc.protocols.config.settings import RequestSettings
 
 
 def choose(logits: Tensor, sequences: list[Sequence]) -> list[list[Choice]]:

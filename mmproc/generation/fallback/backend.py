@@ -9,8 +9,6 @@ from typing import Any
 
 from mmproc.errors import ContextLengthError, GenerationError, MMProcError, OptionError
 from mmproc.generation.backend import Backend, EngineInfo
-from mmproc.generation.config.generation_config import GenerationConfig
-from mmproc.generation.config.settings import RequestSettings, num_sequences
 from mmproc.generation.decoding.completions import CompletionBuilder
 from mmproc.generation.decoding.factory import SequenceFactory
 from mmproc.generation.decoding.prompt import PromptTable
@@ -23,9 +21,11 @@ from mmproc.generation.engine_options import EngineOptions
 from mmproc.generation.failures import as_mmproc_error, failed_output
 from mmproc.generation.fallback.run import Run
 from mmproc.generation.picture_adapter import ADAPTER_NAME, picture_adapter, pictures_refused
-from mmproc.generation.results import StepOutput
 from mmproc.inputs import ModelInputs
 from mmproc.processing.processor import MultiModalProcessor
+from mmproc.protocols.config.generation_config import GenerationConfig
+from mmproc.protocols.config.settings import RequestSettings, num_sequences
+from mmproc.protocols.results import StepOutput
 
 _REASON = "this model runs through transformers' generate"
 _MOST_SEQUENCES = 128  # as many as a config can ask for

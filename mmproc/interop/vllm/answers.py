@@ -9,10 +9,6 @@ import numpy as np
 
 from mmproc.checkpoint.defaults import vocab_size
 from mmproc.errors import GenerationError, OptionError
-from mmproc.generation.config.generation_config import GenerationConfig
-from mmproc.generation.config.resolve import checkpoint_defaults, resolve
-from mmproc.generation.config.room import answer_limit
-from mmproc.generation.config.settings import RequestSettings
 from mmproc.generation.decoding.completions import CompletionBuilder
 from mmproc.generation.decoding.controls import control_tokens
 from mmproc.generation.decoding.detokenizer import Detokenizer, Vocabulary
@@ -20,10 +16,13 @@ from mmproc.generation.decoding.grammar import Grammars
 from mmproc.generation.decoding.prompt import PromptTable
 from mmproc.generation.decoding.sequence import Choice, Sequence
 from mmproc.generation.decoding.thought import opens_thought
-from mmproc.generation.results import Completion, GenerationResult, Usage
 from mmproc.inputs import ModelInputs
 from mmproc.interop.vllm.sampling import sampling_params
 from mmproc.processing.processor import MultiModalProcessor, pipeline_of
+from mmproc.protocols.config.generation_config import GenerationConfig, checkpoint_defaults, resolve
+from mmproc.protocols.config.room import answer_limit
+from mmproc.protocols.config.settings import RequestSettings
+from mmproc.protocols.results import Completion, GenerationResult, Usage
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from mmproc.errors import OptionError
-from mmproc.generation.config.generation_config import GenerationConfig
-from mmproc.generation.config.settings import RequestSettings
+from mmproc.protocols.config.generation_config import GenerationConfig
+from mmproc.protocols.config.settings import RequestSettings
 
 # The options that vLLM's engine lacks, each with the value at which it asks for nothing.
 _LACKING: Mapping[str, Any] = {

@@ -10,7 +10,7 @@ from contextlib import closing
 import numpy as np
 from numpy.typing import NDArray
 
-from mmproc.errors import OptionError
+from mmproc.errors import DecodeError, OptionError
 from mmproc.limits import Limits
 from mmproc.media.arrays import Pixels, Size
 from mmproc.media.decode_options import DecodeOptions
@@ -83,3 +83,17 @@ class VideoReader(ABC):
     @abstractmethod
     def _decode(self, indices: list[int], size: Size | None, threads: int) -> Generator[Pixels]:
         """The frames at rising `indices`, at `self.size` or, where that is quicker, at `size`."""
+
+
+class Damage:
+    """Refuses the file at the first sign of damage or, if damage is `allowed`, keeps a list of it."""
+
+    def __init__(self, *, allowed: bool) -> None:
+        self.allowed = allowed
+        self.losses: list[str] = []
+
+    def report(self, message: str) -> None:
+        if not self.allowed:
+            raise DecodeError(message)
+        if message not in self.losses:
+            self.losses.append(message)

@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 
 from mmproc.limits import Limits
 from mmproc.media.sources.base import Encoded
-from mmproc.media.video.damage import Damage
+from mmproc.media.video.base import Damage
 from mmproc.media.video.timing import Progress
 from mmproc.media.video.truncation import CUT_SHORT
 

@@ -18,8 +18,7 @@ from mmproc.media.decode_options import CHOSEN_BACKGROUND, DecodeOptions
 from mmproc.media.failures import VIDEO_BYTES_PER_PIXEL, decoder_errors
 from mmproc.media.orientation import turned, upright
 from mmproc.media.sources.base import Encoded
-from mmproc.media.video.base import VideoReader
-from mmproc.media.video.damage import Damage
+from mmproc.media.video.base import Damage, VideoReader
 from mmproc.media.video.deinterlace import deinterlace, with_neighbours
 from mmproc.media.video.salvage import salvage_frames
 from mmproc.media.video.seeking import decode_frames

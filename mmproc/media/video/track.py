@@ -21,6 +21,7 @@ from mmproc.media.failures import VIDEO_BYTES_PER_PIXEL, decoder_errors
 from mmproc.media.hdr import Hdr
 from mmproc.media.orientation import matrix_orientation
 from mmproc.media.sources.base import Encoded
+from mmproc.media.video.base import Damage
 from mmproc.media.video.container import (
     decoder_options,
     demuxer_name,
@@ -28,7 +29,6 @@ from mmproc.media.video.container import (
     open_container,
     video_streams,
 )
-from mmproc.media.video.damage import Damage
 from mmproc.media.video.display_order import display_order
 from mmproc.media.video.matroska import matroska_crop
 from mmproc.media.video.mp4 import has_bad_track_id, mp4_crop

@@ -8,8 +8,8 @@ from typing import Any
 
 from mmproc import checks
 from mmproc.errors import RequestError
-from mmproc.generation.config.generation_config import OPENAI_OPTIONS, GenerationConfig
-from mmproc.generation.config.tools import prompt_tools, tool_use
+from mmproc.protocols.config.generation_config import OPENAI_OPTIONS, GenerationConfig
+from mmproc.protocols.config.tools import prompt_tools, tool_use
 
 NO_EFFECT_FIELDS = (
     "model", "user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "verbosity",

@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Sequence
 from typing import Any
 
-from mmproc.generation.results import (
+from mmproc.protocols.results import (
     ChoiceEnd,
     ChoiceEvent,
     Completion,

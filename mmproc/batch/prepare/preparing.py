@@ -1,0 +1,170 @@
+"""The work that a worker does on one row."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from mmproc.batch.job_options import JobOptions
+from mmproc.batch.prepare.fetching import FetchedRow
+from mmproc.batch.rows.fingerprints import PAGE_ID, describe_document, describe_files
+from mmproc.batch.rows.requests import RowRequest, parse_row
+from mmproc.cache import MemoryCache
+from mmproc.cores import available_cores
+from mmproc.errors import MissingDependencyError, RequestError
+from mmproc.generation.decoding.grammar import check_response_format
+from mmproc.inputs import ModelInputs
+from mmproc.media import Source, is_remote, open_source
+from mmproc.processing.examples import with_unlearnt_turns
+from mmproc.processing.messages import has_answer
+from mmproc.processing.processor import MultiModalProcessor
+from mmproc.protocols.config.generation_config import GenerationConfig
+from mmproc.protocols.config.room import context_limit, prompt_limit
+from mmproc.protocols.openai.requests import ChatRequest
+
+# Enough for several questions in a row about one file, and small times many workers. Without the
+# bound on items, small pictures that never come again would go on filling it all through a long job.
+_CACHE_BYTES = 64 * 2**20
+_CACHE_ITEMS = 512
+
+
+class Packed(NamedTuple):
+    """A row for a back end that has a processor of its own, in that back end's form."""
+
+    data: bytes
+    changes: tuple[str, ...]
+    """As in `ModelInputs`."""
+    noticeable_tokens: int | None = None
+    """A server that counts this many fewer prompt tokens has lost a picture or frames."""
+
+
+class Prepared(NamedTuple):
+    """A row that is ready for the model."""
+
+    num_tokens: int
+    config: GenerationConfig
+    """The row's generation options, over the job's."""
+    inputs: ModelInputs | None = None
+    """None in a dry run, and where the row is `packed` instead."""
+    packed: Packed | None = None
+    as_function_call: bool = False
+    """As in `ChatRequest`."""
+    provenance: Mapping[str, Any] = {}
+    """What its line is to say of the files that it was made from: see `output/provenance.py`."""
+
+    @property
+    def changes(self) -> tuple[str, ...]:
+        prompt = self.packed or self.inputs
+        return () if prompt is None else prompt.changes
+
+    @property
+    def nbytes(self) -> int:
+        """Roughly the memory that it holds."""
+        if self.packed is not None:
+            return len(self.packed.data)
+        return 0 if self.inputs is None else self.inputs.nbytes
+
+
+RowPacker = Callable[[ChatRequest, GenerationConfig, Mapping[str, Any]], Prepared]
+"""Packs a row, given its request, its config over the job's, and the keywords for the processor's call."""
+
+
+class Preparer:
+    """A job's processor and options. Called with a row, it returns `Prepared` or raises the row's error.
+
+    It pickles, and each worker gets a copy. For the `purpose` "count" it reads only the files' headers.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        options: JobOptions,
+        base_dir: Path,
+        purpose: Literal["answer", "preprocess", "count"] = "answer",
+    ) -> None:
+        _check_schema(options.config)  # or every row would fail
+        self.options = options
+        self.media_policy = options.media_policy(base_dir)
+        self.packer: RowPacker | None = None
+        """If set, it takes the place of the processor's call."""
+        self._purpose = purpose
+        self._document: tuple[str, Source] | None = None
+        processor_options = {
+            "cache": MemoryCache(_CACHE_BYTES, _CACHE_ITEMS),
+            "num_threads": max(1, available_cores() // options.workers),
+            **options.processor,
+            "media_policy": self.media_policy,
+        }
+        self.processor = MultiModalProcessor.from_pretrained(model, **processor_options)
+        self._max_model_len = context_limit(options.max_model_len, self.processor.context_length)
+
+    def __call__(self, row: Any) -> Prepared:
+        if isinstance(row, FetchedRow):
+            row = row.value()
+        row = self._with_document_downloaded(row)
+        request = parse_row(row, with_completion=self._purpose == "preprocess")
+        if self._purpose == "count":
+            return self._prepare(request)
+        provenance: dict[str, Any] = {}
+        # Before they are decoded, so that a change in between shows when the job resumes.
+        if files := describe_files(request.messages, self.media_policy, self.options.limits):
+            provenance["files"] = files
+        prepared = self._prepare(request)
+        document = row.get("document")
+        if isinstance(document, str | os.PathLike | Source) and PAGE_ID.fullmatch(str(row.get("custom_id"))):
+            provenance["document"] = describe_document(document, self.media_policy, self.options.limits)
+        return prepared._replace(as_function_call=request.as_function_call, provenance=provenance)
+
+    def _prepare(self, request: RowRequest) -> Prepared:
+        config = request.config.with_defaults(self.options.config)
+        call_options = self._call_options(request, config)
+        if self._purpose != "preprocess":
+            _check_schema(config)  # first here, where a crash of the grammar's compiler costs one row
+        if self.packer is not None:
+            return self.packer(request, config, call_options)
+        if self._purpose == "count":
+            return Prepared(self.processor.count_tokens(request.messages, **call_options), config)
+        if self._purpose == "preprocess" and self.processor.is_native and has_answer(request.messages):
+            inputs = with_unlearnt_turns(self._with_turns(request.messages, call_options), request.unlearnt)
+        else:
+            inputs = self.processor(request.messages, **call_options)
+        return Prepared(len(inputs), config, inputs)
+
+    def _with_document_downloaded(self, row: Any) -> Any:
+        """A document's pages come one after another, so the last download serves them all."""
+        url = row.get("document") if isinstance(row, dict) else None
+        if not isinstance(url, str) or not is_remote(url):
+            return row
+        if self._document is None or self._document[0] != url:
+            self._document = url, open_source(url, self.media_policy, self.options.limits)
+        return {**row, "document": self._document[1]}
+
+    def _with_turns(self, messages: Any, call_options: Mapping[str, Any]) -> ModelInputs:
+        """Inputs with each message's token range, for labels, unless the template does not show them."""
+        try:
+            return self.processor(messages, return_turns=True, **call_options)
+        except RequestError:  # any other fault of the row is raised again
+            return self.processor(messages, **call_options)
+
+    def _call_options(self, request: ChatRequest, config: GenerationConfig) -> dict[str, Any]:
+        """The keywords for the processor's call: the row's own, over the job's."""
+        options: dict[str, Any] = {"max_model_len": self._max_model_len, "overflow": self.options.overflow}
+        options |= request.processor_options
+
+        # A row that is only preprocessed may never be answered, unless it asks for an answer's length.
+        expects_answer = self._purpose != "preprocess" or config.max_new_tokens is not None
+        if expects_answer:
+            options["max_model_len"] = prompt_limit(self._max_model_len, options["overflow"], config)
+
+        rows_kwargs = request.processor_options.get("chat_template_kwargs", {})
+        if isinstance(rows_kwargs, Mapping):  # the processor refuses anything else
+            options["chat_template_kwargs"] = {**self.options.chat_template_kwargs, **rows_kwargs}
+        return options
+
+
+def _check_schema(config: GenerationConfig) -> None:
+    with suppress(MissingDependencyError):  # the base install has no grammar library
+        check_response_format(config.response_format)

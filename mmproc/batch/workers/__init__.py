@@ -1,1 +1,0 @@
-"""The work on each row, and the processes that do it."""

@@ -1,0 +1,133 @@
+"""What the engine returns: plain data."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Literal
+
+from mmproc.errors import MMProcError
+from mmproc.protocols.formats.functions import ToolCall as ToolCall
+
+FinishReason = Literal["stop", "length", "error"]
+
+
+@dataclass(frozen=True, slots=True)
+class TokenLogprob:
+    """A token's log-probability under the model, before penalties, temperature and constraints."""
+
+    token_id: int
+    token: str
+    logprob: float
+    top: tuple[TokenLogprob, ...] = ()
+    """The likeliest tokens at this place, best first."""
+    bytes: bytes = b""
+    """The token's raw bytes, which may be part of a character."""
+
+
+@dataclass(frozen=True)
+class Completion:
+    """One returned sequence."""
+
+    text: str
+    """The decode of `token_ids`, cut before any stop string."""
+    token_ids: list[int]
+    """Includes the EOS or stop tokens that ended it."""
+    finish_reason: FinishReason
+    content: str = ""
+    """The text without the thought and the tool calls."""
+    reasoning: str | None = None
+    tool_calls: tuple[ToolCall, ...] = ()
+    logprobs: list[TokenLogprob] | None = None
+    score: float | None = None
+    """From beam search: the summed log-probability over length ** length_penalty."""
+    content_logprobs: list[TokenLogprob] | None = None
+    """Those of `logprobs` whose bytes join to `content`. A token that is partly in it is cut to that part."""
+
+
+@dataclass(frozen=True)
+class Usage:
+    """A request's token counts."""
+
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    """Summed over the returned sequences."""
+    cached_tokens: int = 0
+    """Prompt tokens whose KV came from another request."""
+
+    @property
+    def total_tokens(self) -> int:
+        return self.prompt_tokens + self.completion_tokens
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationResult(Completion):
+    """A finished request. The fields that it shares with `Completion` are those of `outputs[0]`."""
+
+    request_id: Hashable
+    outputs: tuple[Completion, ...] = ()
+    """`num_return_sequences` of them; beams come best first."""
+    usage: Usage = Usage()
+    error: MMProcError | None = None
+    """Why the request failed. Then `finish_reason` is "error" and there are no outputs."""
+
+    @classmethod
+    def failure(cls, request_id: Hashable, error: MMProcError) -> GenerationResult:
+        return cls("", [], "error", request_id=request_id, error=error)
+
+
+@dataclass(frozen=True, slots=True)
+class TextDelta:
+    """The next piece of an output's `content`."""
+
+    index: int
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class ReasoningDelta:
+    """The next piece of an output's `reasoning`."""
+
+    index: int
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCallDelta:
+    """An output's `tool_calls[number]`. It comes whole, since only then is it known to be a call."""
+
+    index: int
+    number: int
+    call: ToolCall
+
+
+@dataclass(frozen=True, slots=True)
+class LogprobsDelta:
+    """The next of an output's `content_logprobs`."""
+
+    index: int
+    logprobs: tuple[TokenLogprob, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class ChoiceEnd:
+    """An output is finished, though the request's others may go on."""
+
+    index: int
+    output: Completion
+
+
+ChoiceEvent = TextDelta | ReasoningDelta | ToolCallDelta | LogprobsDelta | ChoiceEnd
+
+
+@dataclass(frozen=True, slots=True)
+class StepOutput:
+    """What one step did for one request."""
+
+    request_id: Hashable
+    text: str
+    """The next piece of `result.text`. A request with several sequences gives it all at its end."""
+    result: GenerationResult | None = None
+    """Set once, when the request has finished or failed."""
+    events: tuple[ChoiceEvent, ...] = ()
+    """For a request of `Engine.astream`."""
