@@ -1,33 +1,17 @@
-"""Why a row has no result, as plain data that crosses processes, and which cut answers count as none."""
+"""Which cut answers count as none."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from mmproc.protocols.config.fields import json_schema
 from mmproc.protocols.config.generation_config import GenerationConfig
 from mmproc.protocols.config.tools import tool_use
-from mmproc.protocols.openai.errors import error_code, error_message
-from mmproc.protocols.openai.responses import ChatCompletion
+from mmproc.protocols.openai.responses import ANSWER_CUT, ChatCompletion, Failure
 
-ANSWER_CUT = "answer_cut"
 _OPEN_A_CALL = "<[{"  # every family's tool call starts with one of these
-
-
-class Failure(NamedTuple):
-    """What is written for a row in place of its result. The job goes on."""
-
-    code: str
-    """The kind of error. docs/batch.md lists them."""
-    message: str
-    completion: ChatCompletion | None = None
-    """A cut answer, as far as it got."""
-
-    @classmethod
-    def of(cls, error: Exception) -> Failure:
-        return cls(error_code(error), error_message(error))
 
 
 def cut_failure(

@@ -14,7 +14,6 @@ from mmproc.batch.answer.answering import BackendSpec, Outcome
 from mmproc.batch.answer.backends import backend_spec, server_spec
 from mmproc.batch.answer.engine_backend import EngineBackend
 from mmproc.batch.answer.local import answer_locally
-from mmproc.batch.failures import Failure
 from mmproc.batch.job_options import JobOptions, job_option_names
 from mmproc.batch.output.export import check_export, export_results
 from mmproc.batch.output.ledger import Ledger
@@ -34,6 +33,7 @@ from mmproc.cores import available_cores
 from mmproc.errors import OptionError
 from mmproc.generation.engine_options import ENGINE_OPTIONS, refuse_unknown
 from mmproc.protocols.config.generation_config import GenerationConfig
+from mmproc.protocols.openai.responses import Failure
 
 Location = str | os.PathLike[str]
 

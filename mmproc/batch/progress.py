@@ -17,8 +17,7 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 
-from mmproc.batch.failures import Failure
-from mmproc.protocols.openai.responses import ChatCompletion
+from mmproc.protocols.openai.responses import ChatCompletion, Failure
 
 _LINE_SECONDS = 10
 

@@ -10,7 +10,7 @@ from typing import Any
 from fastapi import Response
 
 from mmproc.errors import DeviceError, MMProcError, UuidError
-from mmproc.protocols.openai.errors import error_code
+from mmproc.protocols.openai.responses import error_code
 
 _STATUSES = {"media_forbidden": 403, "generation_failed": 500}  # any other refusal is the request's fault
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}

@@ -12,9 +12,9 @@ from contextlib import contextmanager
 import psutil
 
 from mmproc import GenerationConfig
-from mmproc.batch.failures import Failure
 from mmproc.batch.rows.inputs import open_rows
 from mmproc.batch.rows.row_options import RowOptions
+from mmproc.protocols.openai.responses import Failure
 
 SHORT = GenerationConfig(max_new_tokens=6)
 PATIENT = ["--processor-options", '{"limits": {"max_download_seconds": 1000}}']  # at the `gate` fixture

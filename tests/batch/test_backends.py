@@ -5,11 +5,11 @@ import pytest
 from mmproc.batch import Summary
 from mmproc.batch.answer.answering import Backend, BackendSpec
 from mmproc.batch.answer.local import answer_locally
-from mmproc.batch.failures import Failure
 from mmproc.batch.job_options import JobOptions
 from mmproc.batch.prepare.preparing import Preparer
 from mmproc.batch.rows.inputs import open_rows
 from mmproc.errors import BatchError, RequestError
+from mmproc.protocols.openai.responses import Failure
 
 
 class OneAtATime(Backend):

@@ -10,9 +10,9 @@ import pytest
 from mmproc.batch.job_options import JobOptions
 from mmproc.batch.prepare import pool
 from mmproc.batch.prepare.preparing import Preparer
-from mmproc.batch.prepare.process import Worker
 from mmproc.batch.rows.inputs import open_rows
 from mmproc.errors import BatchError
+from mmproc.worker import Worker
 from tests.batch.helpers import Crash, wait_until
 
 

@@ -12,12 +12,12 @@ import pyarrow.parquet as pq
 import pytest
 
 from mmproc.batch import Shards, preprocess
-from mmproc.batch.failures import Failure
 from mmproc.batch.rows.digest import digest_of
 from mmproc.batch.rows.requests import parse_row
 from mmproc.batch.rows.tables.records import row_of_record
 from mmproc.errors import MMProcError, OptionError, RequestError
 from mmproc.processing.examples import UNLEARNT_ROLE, read_example
+from mmproc.protocols.openai.responses import Failure
 from tests.batch.helpers import read, value, write_rows
 
 

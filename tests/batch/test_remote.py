@@ -24,12 +24,12 @@ from mmproc.batch.answer.answering import Answerer
 from mmproc.batch.answer.remote import client
 from mmproc.batch.answer.remote.backend import RemoteBackend
 from mmproc.batch.answer.remote.options import RemoteOptions, key_variable
-from mmproc.batch.failures import Failure
 from mmproc.batch.job_options import JobOptions
 from mmproc.batch.prepare.preparing import Preparer
 from mmproc.errors import BatchError, ContextLengthError, OptionError, OptionWarning, RequestError
 from mmproc.processing.pictures import with_pictures
 from mmproc.protocols.config.fields import TYPES
+from mmproc.protocols.openai.responses import Failure
 from tests.anymodel.strangers import shared
 from tests.batch.helpers import (
     SHORT,

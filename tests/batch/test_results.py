@@ -12,7 +12,6 @@ import pyarrow.parquet as pq
 import pytest
 
 from mmproc.batch import read_results, run_batch
-from mmproc.batch.failures import Failure
 from mmproc.batch.output.export import export_results
 from mmproc.batch.output.ledger import Ledger
 from mmproc.batch.output.records import ANSWER_KIND, Stamp
@@ -20,6 +19,7 @@ from mmproc.batch.output.resuming import resume
 from mmproc.batch.rows.inputs import open_rows
 from mmproc.batch.rows.row_options import RowOptions
 from mmproc.errors import BatchError, OptionError
+from mmproc.protocols.openai.responses import Failure
 from tests.batch.helpers import SCHEMA, SHORT, read_output, schema_format, text_of, write_xlsx
 
 STANDARD = ["custom_id", "text", "finish_reason", "prompt_tokens", "completion_tokens", "error_code", "error"]

@@ -7,11 +7,11 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from mmproc.batch import run_batch
-from mmproc.batch.failures import Failure
 from mmproc.batch.output.ledger import Ledger
 from mmproc.batch.output.records import Stamp
 from mmproc.batch.rows.row import Row
 from mmproc.errors import BatchError
+from mmproc.protocols.openai.responses import Failure
 from tests.batch.helpers import SHORT, answers, questions, read_output, whole_lines, write_rows
 
 STAMP = Stamp("batch_req", "aa", "bb")

@@ -15,14 +15,14 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from mmproc.batch.cells import to_json
-from mmproc.batch.failures import Failure, cut_failure
+from mmproc.batch.failures import cut_failure
 from mmproc.batch.job_options import JobOptions
 from mmproc.batch.prepare.preparing import Prepared, Preparer, RowPacker
 from mmproc.errors import DeviceError
 from mmproc.processing.processor import MultiModalProcessor
 from mmproc.protocols.config.fields import json_schema
 from mmproc.protocols.config.generation_config import GenerationConfig
-from mmproc.protocols.openai.responses import ChatCompletion
+from mmproc.protocols.openai.responses import ChatCompletion, Failure
 
 Outcome = ChatCompletion | Failure
 Key = TypeVar("Key")

@@ -6,11 +6,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from mmproc.batch.answer.answering import Backend, Outcome
-from mmproc.batch.failures import Failure
 from mmproc.batch.prepare.preparing import Prepared
 from mmproc.errors import DeviceError
 from mmproc.processing.processor import MultiModalProcessor
-from mmproc.protocols.openai.responses import chat_completion
+from mmproc.protocols.openai.responses import Failure, chat_completion
 
 
 class EngineBackend(Backend):

@@ -10,7 +10,6 @@ from typing import Any
 
 from mmproc import checks
 from mmproc.batch.answer.answering import Backend, Outcome
-from mmproc.batch.failures import Failure
 from mmproc.batch.job_options import JobOptions
 from mmproc.batch.prepare.preparing import Packed, Prepared, RowPacker
 from mmproc.checkpoint.hub import HUB_OPTIONS
@@ -28,7 +27,7 @@ from mmproc.processing.pictures import with_pictures
 from mmproc.processing.processor import MultiModalProcessor
 from mmproc.protocols.config.generation_config import GenerationConfig, checkpoint_defaults, resolve
 from mmproc.protocols.openai.requests import ChatRequest
-from mmproc.protocols.openai.responses import chat_completion
+from mmproc.protocols.openai.responses import Failure, chat_completion
 from mmproc.registry import family_name
 
 _PARALLEL_SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")

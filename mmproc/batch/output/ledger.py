@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, Self
 
 from mmproc.batch.disk_dict import DiskDict
-from mmproc.batch.failures import Failure
 from mmproc.batch.output.order import Placer, place_of
 from mmproc.batch.output.provenance import Provenance
 from mmproc.batch.output.records import (
@@ -32,6 +31,7 @@ from mmproc.batch.rows.ids import is_retired
 from mmproc.batch.rows.row import Place, Row
 from mmproc.batch.scratch import writing
 from mmproc.errors import BatchError
+from mmproc.protocols.openai.responses import Failure
 
 _SYNC_SECONDS = 5
 _ELSEWHERE = "write to another output"

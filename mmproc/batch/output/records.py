@@ -17,10 +17,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mmproc.batch.cells import unrounded
-from mmproc.batch.failures import Failure
 from mmproc.batch.rows.row import Row
 from mmproc.errors import BatchError
-from mmproc.protocols.openai.responses import ChatCompletion
+from mmproc.protocols.openai.responses import ChatCompletion, Failure
 
 ANSWER_KIND, SHARD_KIND = "batch_req", "shard_row"
 _ID = re.compile(r"(\w+)_v1_([0-9a-f]+)_([0-9a-f]+)_([0-9a-f]+)_([0-9]+)")

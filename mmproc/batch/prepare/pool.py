@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple, Self
 
-from mmproc.batch.failures import Failure
 from mmproc.batch.prepare.fetching import FetchQueue, SharedDocument, fetch, is_worth_fetching
 from mmproc.batch.prepare.preparing import Prepared, Preparer
-from mmproc.batch.prepare.process import Worker
 from mmproc.batch.rows.row import Row
+from mmproc.protocols.openai.responses import Failure
+from mmproc.worker import Worker
 
 _MOST_ROWS_AHEAD = 256
 _MOST_DOCUMENTS_AHEAD = 64  # each is an open file

@@ -15,19 +15,19 @@ from typing import Any
 import pyarrow as pa
 
 from mmproc.batch.answer.answering import Answerer, BackendSpec, Outcome
-from mmproc.batch.failures import Failure
 from mmproc.batch.job_options import JobOptions
 from mmproc.batch.output import codec
 from mmproc.batch.output.records import batch_response
 from mmproc.batch.prepare.fetching import fetch, is_worth_fetching
 from mmproc.batch.prepare.preparing import Prepared, Preparer
-from mmproc.batch.prepare.process import Worker
 from mmproc.batch.rows.media_fields import media_urls
 from mmproc.batch.rows.row import Row
 from mmproc.batch.rows.tables.arrow_cells import decoded_records
 from mmproc.cores import available_cores
 from mmproc.errors import MMProcError
 from mmproc.protocols.config.generation_config import GenerationConfig
+from mmproc.protocols.openai.responses import Failure
+from mmproc.worker import Worker
 
 
 class Preprocess:

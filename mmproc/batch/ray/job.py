@@ -13,7 +13,6 @@ from typing import Any
 import ray
 
 from mmproc.batch.answer.answering import BackendSpec, Outcome
-from mmproc.batch.failures import Failure
 from mmproc.batch.prepare.preparing import Preparer
 from mmproc.batch.progress import Summary
 from mmproc.batch.ray.connection import connected
@@ -22,6 +21,7 @@ from mmproc.batch.ray.stages import answer_stage, preprocess_stage
 from mmproc.batch.rows.row import Row
 from mmproc.batch.scratch import scratch_file
 from mmproc.errors import BatchError
+from mmproc.protocols.openai.responses import Failure
 
 _REFUSAL_IN_TRACEBACK = re.compile(r"^mmproc\.errors\.\w+: (.*)", re.MULTILINE)
 

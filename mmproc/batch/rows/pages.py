@@ -14,8 +14,6 @@ from blake3 import blake3
 
 from mmproc.batch.cells import to_json
 from mmproc.batch.disk_dict import DiskDict
-from mmproc.batch.failures import Failure
-from mmproc.batch.prepare.process import Worker
 from mmproc.batch.rows.ids import own_id
 from mmproc.batch.rows.kinds import kind_of_content, media_kind
 from mmproc.batch.rows.row import RawRow, ReleasedRow
@@ -26,6 +24,8 @@ from mmproc.media import DecodeOptions, MediaPolicy, choose_pages, count_pages, 
 from mmproc.media.formats import HEAD_BYTES
 from mmproc.media.sources.base import Encoded
 from mmproc.processing.spellings import file_source
+from mmproc.protocols.openai.responses import Failure
+from mmproc.worker import Worker
 
 Counted = Callable[[str], tuple[int, bool, bool] | None]
 """Given the id of a file that an earlier run worked on: its count of pages, whether it is a PDF, and whether

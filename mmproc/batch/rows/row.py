@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from mmproc.batch.failures import Failure
+from mmproc.protocols.openai.responses import Failure
 
 Place = tuple[int, ...]
 """Where a row stands among the others. Places sort into input order."""

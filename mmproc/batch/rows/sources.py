@@ -12,7 +12,6 @@ from typing import Any
 
 from mmproc.batch.cells import infer_schema, to_json
 from mmproc.batch.disk_dict import DiskDict
-from mmproc.batch.failures import Failure
 from mmproc.batch.rows.digest import digest_of
 from mmproc.batch.rows.files import InputFile
 from mmproc.batch.rows.ids import own_id
@@ -21,6 +20,7 @@ from mmproc.batch.rows.media_fields import media_urls
 from mmproc.batch.rows.row import RawRow, ReleasedRow, Row, Unreadable
 from mmproc.batch.rows.row_options import RowOptions
 from mmproc.processing.examples import MEDIA_FIELDS, without_empty_media
+from mmproc.protocols.openai.responses import Failure
 
 _MOST_RELEASED_REPEATS = 10_000  # version 0.1.0 took cubic time, so no output has more
 

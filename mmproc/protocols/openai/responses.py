@@ -1,12 +1,13 @@
-"""Writes an engine's result as one of OpenAI's chat completions, or its events as the chunks of one."""
+"""Writes how a request ended in OpenAI's terms: a chat completion, the chunks of one, or an error."""
 
 from __future__ import annotations
 
 import time
 import uuid
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+from mmproc import errors
 from mmproc.protocols.results import (
     ChoiceEnd,
     ChoiceEvent,
@@ -25,6 +26,48 @@ ChatCompletion = dict[str, Any]
 """OpenAI's `chat.completion` object, ready for `json.dumps`."""
 
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+ANSWER_CUT = "answer_cut"
+"""The code of an answer that is not whole."""
+_CODES: tuple[tuple[type[Exception], str], ...] = (  # subclasses before their bases
+    (errors.ContextLengthError, "context_length_exceeded"),
+    (errors.LimitError, "limit_exceeded"),
+    (errors.PolicyError, "media_forbidden"),
+    (errors.SourceError, "media_unavailable"),
+    (errors.UuidError, "media_unavailable"),
+    (errors.MediaError, "media_undecodable"),
+    (errors.MissingDependencyError, "missing_dependency"),
+    (errors.GenerationError, "generation_failed"),
+    (errors.MMProcError, "invalid_request"),
+)
+
+
+class Failure(NamedTuple):
+    """Why one request or row has no result, as plain data that crosses processes. The others go on."""
+
+    code: str
+    """The kind of error. docs/batch.md lists them."""
+    message: str
+    completion: ChatCompletion | None = None
+    """A cut answer, as far as it got."""
+
+    @classmethod
+    def of(cls, error: Exception) -> Failure:
+        return cls(error_code(error), error_message(error))
+
+
+def error_code(error: Exception) -> str:
+    """The kind of error. Whatever is not one of mmproc's refusals is a bug, and so an `internal_error`."""
+    for kind, code in _CODES:
+        if isinstance(error, kind):
+            return code
+    return "internal_error"
+
+
+def error_message(error: Exception) -> str:
+    """A refusal's own message. A bug's also names its class, since the message alone may say little."""
+    if isinstance(error, errors.MMProcError):
+        return str(error)
+    return f"{type(error).__name__}: {error}"
 
 
 def chat_completion(result: GenerationResult, model: str, as_function_call: bool = False) -> ChatCompletion:

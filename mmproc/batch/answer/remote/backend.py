@@ -17,14 +17,13 @@ from mmproc.batch.answer.remote.body import BodyPacker
 from mmproc.batch.answer.remote.client import ChatClient
 from mmproc.batch.answer.remote.options import RemoteOptions
 from mmproc.batch.answer.remote.replies import answer_failure
-from mmproc.batch.failures import Failure
 from mmproc.batch.job_options import JobOptions
 from mmproc.batch.prepare.preparing import Prepared, RowPacker
 from mmproc.errors import OptionError, OptionWarning
 from mmproc.generation.decoding.controls import control_tokens
 from mmproc.media.sources.transfer import THREAD_NAME
 from mmproc.processing.processor import MultiModalProcessor
-from mmproc.protocols.openai.responses import ChatCompletion
+from mmproc.protocols.openai.responses import ChatCompletion, Failure
 
 _STEP_SECONDS = 0.02  # after this, the job may have another row to add
 _TEMPLATE_TOKENS = 64  # two chat templates may differ by this many, as by a default system message

@@ -15,13 +15,13 @@ import httpx
 from mmproc.batch.answer.answering import Outcome
 from mmproc.batch.answer.remote.options import RemoteOptions, api_key, is_loopback, key_variable
 from mmproc.batch.answer.remote.replies import read_completion, read_json
-from mmproc.batch.failures import Failure
 from mmproc.errors import BatchError, LimitError
 from mmproc.media.sources.download import retry_after
 from mmproc.media.sources.http_client import shared_client
 from mmproc.media.sources.proxies import proxy_for
 from mmproc.media.sources.transfer import THREAD_NAME
 from mmproc.media.sources.urls import printable
+from mmproc.protocols.openai.responses import Failure
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0  # seconds, between tries
 _LONGEST_RETRY_AFTER = 900

@@ -16,12 +16,11 @@ import jsonschema
 import msgspec
 import referencing
 
-from mmproc.batch.failures import Failure
 from mmproc.errors import OptionError
 from mmproc.protocols.config.fields import json_schema
 from mmproc.protocols.config.generation_config import GenerationConfig
 from mmproc.protocols.config.tools import ToolUse, tool_use
-from mmproc.protocols.openai.responses import ChatCompletion
+from mmproc.protocols.openai.responses import ChatCompletion, Failure
 
 # Other servers' words for OpenAI's finish reasons.
 _FINISH_REASONS = {

@@ -18,7 +18,6 @@ from functools import partial
 from typing import IO, Any, NamedTuple, Self
 
 from mmproc.batch.disk_dict import DiskDict
-from mmproc.batch.failures import Failure
 from mmproc.batch.rows.files import InputFile
 from mmproc.batch.rows.kinds import (
     ARCHIVE_KINDS,
@@ -35,6 +34,7 @@ from mmproc.batch.rows.tables.table import SAMPLE_ROWS, Table, TableRow
 from mmproc.errors import BatchError, DecodeError, LimitError, MediaError, RequestError, SourceError
 from mmproc.limits import Limits
 from mmproc.media.formats import HEAD_BYTES
+from mmproc.protocols.openai.responses import Failure
 
 _MEDIA, _KEY = "image", "__key__"
 _WEBDATASET_METADATA = re.compile(r"__[^/]*__(/|$)")

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from mmproc.batch.cells import import_arrow, python_values
-from mmproc.batch.failures import Failure
 from mmproc.batch.rows.tables.table import TableRow
+from mmproc.protocols.openai.responses import Failure
 
 Convert = Callable[[Any], Any]
 """Takes a cell that is not null."""

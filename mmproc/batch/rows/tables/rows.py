@@ -11,7 +11,6 @@ from functools import partial
 from typing import Any
 
 from mmproc.batch.cells import encode_schema, to_json
-from mmproc.batch.failures import Failure
 from mmproc.batch.rows.digest import digest_of
 from mmproc.batch.rows.ids import as_id, own_id
 from mmproc.batch.rows.kinds import field_for, media_kind
@@ -33,6 +32,7 @@ from mmproc.processing.examples import (
     spells_messages,
 )
 from mmproc.processing.spellings import as_list, holds_objects, plain_data
+from mmproc.protocols.openai.responses import Failure
 
 _WINDOWS_ROOT = re.compile(r"[a-zA-Z]:[\\/]|\\\\")
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from mmproc.batch.failures import Failure
+from mmproc.protocols.openai.responses import Failure
 
 SAMPLE_ROWS = 20
 

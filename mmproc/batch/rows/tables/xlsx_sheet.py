@@ -9,13 +9,13 @@ from datetime import datetime, time
 from typing import Any, NamedTuple
 from zipfile import ZipFile
 
-from mmproc.batch.failures import Failure
 from mmproc.batch.rows.kinds import media_kind
 from mmproc.batch.rows.tables.number_formats import shown_text
 from mmproc.batch.rows.tables.sheets import Grid, Header, cleaned, column_names
 from mmproc.batch.rows.tables.table import TableRow
 from mmproc.batch.rows.tables.xlsx_layout import LINK_FORMULA, Layout, Position
 from mmproc.errors import BatchError
+from mmproc.protocols.openai.responses import Failure
 
 PICTURE_IN_CELL = "is a picture placed in the cell, which cannot be read; in Excel, choose 'Place over Cells'"
 _UNSAVED = "is a formula with no saved value; open the workbook in a spreadsheet program and save it"

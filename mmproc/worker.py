@@ -1,4 +1,4 @@
-"""Runs a task in a process of its own, so that a decoder that crashes or hangs costs one row.
+"""Runs a task in a process of its own, so that a decoder that crashes or hangs costs one row or request.
 
 The process is a fresh interpreter, not a fork or a `multiprocessing` child: it is safe beside CUDA and
 threads, and does not run the caller's script again.
