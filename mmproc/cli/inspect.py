@@ -15,7 +15,7 @@ from mmproc.errors import NotNativeError, OptionError
 
 if TYPE_CHECKING:
     from mmproc.processing.parts import MediaPart
-    from mmproc.processing.prompt.draft import Placement
+    from mmproc.processing.prompt.packer import Placement
 
 app = typer.Typer()
 _TIMES_LISTED = 12

@@ -2,21 +2,61 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from mmproc import checks
 from mmproc.checkpoint.files import Checkpoint
+from mmproc.checkpoint.tokenizer import Tokenizer
 from mmproc.errors import ContextLengthError, OptionError, RequestError
-from mmproc.fastdeploy import arrays, thinking
+from mmproc.fastdeploy import arrays
 from mmproc.fastdeploy.sampling import SamplingFields, either, is_empty, passed_fields
 from mmproc.inputs import ModelInputs
 from mmproc.processing.messages import answer_indices, media_parts, parse_messages
-from mmproc.processing.parts import MediaPart, parse_multimodal_data
+from mmproc.processing.parts import MediaPart, parse_multimodal_data, valid_text
 from mmproc.processing.pipeline import Pipeline, Processed
 from mmproc.processing.request import CallOptions, RawChat, RawIds, RawPrompt, RawText
 from mmproc.processing.spellings import as_list
+
+
+def requested_thinking(request: Mapping[str, Any]) -> bool | None:
+    """The request's `enable_thinking`, as a field or a template variable. None if it does not say."""
+    for_template = checks.mapping("chat_template_kwargs", request.get("chat_template_kwargs"))
+    given = [fields.get("enable_thinking") for fields in (request, for_template)]
+    flags = [checks.flag("enable_thinking", value) for value in given if value is not None]
+    return flags[0] if flags else None
+
+
+def logits_processors_args(given: Any, prompt_ids: Sequence[int], tokenizer: Tokenizer) -> dict[str, Any]:
+    """The request's arguments, with the sentence that ends a thought as ids, and the prompt's thought."""
+    arguments = dict(checks.mapping("logits_processors_args", given))
+    if sentence := arguments.pop("think_stop_sentence", None):
+        ids = tokenizer.encode(valid_text(sentence, "think_stop_sentence"))
+        arguments["think_stop_sentence_token_ids"] = ids
+    budget = arguments.get("thinking_budget")
+    if budget is not None and checks.integer("thinking_budget", budget, least=-1) >= 0:
+        arguments |= _thought_in_prompt(prompt_ids, tokenizer)
+    return arguments
+
+
+def _thought_in_prompt(ids: Sequence[int], tokenizer: Tokenizer) -> dict[str, Any]:
+    """Whether the prompt's last thought has begun and ended. Its tokens do not count toward the budget."""
+    opener, closer = tokenizer.token_id("<think>"), tokenizer.token_id("</think>")
+    if opener is None or closer is None:
+        raise OptionError("thinking_budget needs a model with the tokens <think> and </think>")
+    tags = [token for token in ids if token in (opener, closer)]
+    started = opener in tags
+    state: dict[str, Any] = {
+        "think_prompt_checked": True,
+        "think_prompt_started": started,
+        "think_prompt_ended": started and tags[-1] == closer,
+        "think_prompt_tokens_after_start": 0,
+    }
+    if started:
+        state["think_prompt_last_token_id"] = ids[-1]
+    return state
+
 
 # A raw prompt or ids go through no template, so these could not be honoured with them.
 _TEMPLATE_FIELDS = ("continue_final_message", "chat_template", "tools", "functions", "documents")
@@ -57,7 +97,7 @@ class RequestProcessor:
             "prompt_token_ids_len": len(inputs),
             "prompt_tokens": draft.text or encoding.tokenizer.decode(draft.ids.tolist()),
             "multimodal_inputs": self._multimodal_inputs(inputs),
-            "logits_processors_args": thinking.logits_processors_args(
+            "logits_processors_args": logits_processors_args(
                 request.get("logits_processors_args"), ids, encoding.tokenizer
             ),
             "changes": list(inputs.changes),
@@ -143,10 +183,10 @@ class RequestProcessor:
                     raise RequestError(f"{name} goes with messages, not with prompt or prompt_token_ids")
         renderer = self._pipeline.parser.renderers.default
         by_default = self._encoding.thinks or (renderer is not None and renderer.template.opens_thought)
-        return bool(_first_given(thinking.requested_thinking(request), by_default))
+        return bool(_first_given(requested_thinking(request), by_default))
 
     def _chat(self, request: Mapping[str, Any]) -> tuple[RawChat, bool]:
-        requested = thinking.requested_thinking(request)
+        requested = requested_thinking(request)
         kwargs = dict(request.get("chat_template_kwargs") or {})
         source = _pop_either(kwargs, request, "chat_template")
         continued = _pop_either(kwargs, request, "continue_final_message")

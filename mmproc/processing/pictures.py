@@ -24,7 +24,7 @@ from mmproc.processing.messages import Message
 from mmproc.processing.parts import MediaPart
 from mmproc.processing.pipeline import Pipeline
 from mmproc.processing.processor import MultiModalProcessor, pipeline_of
-from mmproc.processing.prompt.forms import ChatPrompt
+from mmproc.processing.prompt.parser import ChatPrompt
 from mmproc.processing.request import CallOptions, RawChat
 
 _CALL_OPTIONS = ("mm_processor_kwargs", "max_model_len", "overflow")

@@ -18,13 +18,9 @@ from mmproc.processing.items.opening import Item, Opener
 from mmproc.processing.items.planner import OptionsByModality, Planner
 from mmproc.processing.items.uuids import Uuids
 from mmproc.processing.parts import MediaPart
-from mmproc.processing.prompt.draft import Draft, Plans
-from mmproc.processing.prompt.forms import ChatPrompt, PromptForm
-from mmproc.processing.prompt.long_text import without_hopeless_text
-from mmproc.processing.prompt.overflow import Fitter, PlannedPrompt
-from mmproc.processing.prompt.packer import Packer
-from mmproc.processing.prompt.parser import PromptParser
-from mmproc.processing.prompt.question import lost_question
+from mmproc.processing.prompt.overflow import Fitter, PlannedPrompt, lost_question, without_hopeless_text
+from mmproc.processing.prompt.packer import Draft, Packer, Plans
+from mmproc.processing.prompt.parser import ChatPrompt, PromptForm, PromptParser
 from mmproc.processing.prompt.turns import TurnFinder
 from mmproc.processing.request import CallOptions, RawPrompt
 

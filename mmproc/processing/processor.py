@@ -26,9 +26,9 @@ from mmproc.processing.items.loader import Loader
 from mmproc.processing.items.opening import Opener
 from mmproc.processing.items.planner import Planner
 from mmproc.processing.pipeline import Pipeline
+from mmproc.processing.prompt.chat import Renderers
 from mmproc.processing.prompt.packer import Packer
 from mmproc.processing.prompt.parser import PromptParser
-from mmproc.processing.prompt.renderers import Renderers
 from mmproc.processing.prompt.turns import TurnFinder
 from mmproc.processing.request import CallOptions, Overflow, RawChat
 from mmproc.registry import family_name, has_family
@@ -282,8 +282,7 @@ def _native(checkpoint: Checkpoint, model_type: str) -> _ModelParts:
 
 def _delegated(checkpoint: Checkpoint, model_type: str) -> _ModelParts:
     from mmproc.processing.delegated.delegate import Delegate
-    from mmproc.processing.delegated.family import MarkerEncoding, SourcePixels
-    from mmproc.processing.delegated.pipeline import DelegatedPipeline
+    from mmproc.processing.delegated.pipeline import DelegatedPipeline, MarkerEncoding, SourcePixels
 
     delegate = Delegate(checkpoint)
     warnings.warn(

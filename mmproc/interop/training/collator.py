@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import tempfile
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -9,7 +10,14 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from mmproc import checks
-from mmproc.errors import ContextLengthError, MissingDependencyError, OptionError, RequestError, located
+from mmproc.errors import (
+    ContextLengthError,
+    MissingDependencyError,
+    NotNativeError,
+    OptionError,
+    RequestError,
+    located,
+)
 from mmproc.inputs import ModelInputs, require_family
 from mmproc.interop.training.labels import (
     IGNORED,
@@ -20,13 +28,30 @@ from mmproc.interop.training.labels import (
     last_answer,
     with_closed_answer,
 )
-from mmproc.interop.training.processors import native_processor
 from mmproc.processing.examples import Conversation, read_example, with_unlearnt_turns
 from mmproc.processing.items.threads import in_threads
 from mmproc.processing.messages import answer_indices
-from mmproc.processing.processor import pipeline_of
-from mmproc.processing.prompt.changes import truncated, was_truncated
+from mmproc.processing.processor import MultiModalProcessor, pipeline_of
+from mmproc.processing.prompt.overflow import truncated, was_truncated
 from mmproc.processing.request import POLICIES, Overflow
+
+
+def native_processor(processor: Any) -> MultiModalProcessor:
+    """The processor itself, or one with the present tokenizer, template and settings of transformers' one."""
+    ours = processor if isinstance(processor, MultiModalProcessor) else _from_transformers(processor)
+    if not ours.is_native:
+        raise NotNativeError.of("Collator", ours.checkpoint.model_type)
+    return ours
+
+
+def _from_transformers(processor: Any) -> MultiModalProcessor:
+    if not hasattr(processor, "image_processor") or not hasattr(processor, "save_pretrained"):
+        kind = type(processor).__name__
+        raise OptionError(f"processor must come from MultiModalProcessor or AutoProcessor, got a {kind}")
+    with tempfile.TemporaryDirectory() as folder:
+        processor.save_pretrained(folder)
+        return MultiModalProcessor.from_pretrained(processor.tokenizer.name_or_path, processor=folder)
+
 
 try:
     import torch

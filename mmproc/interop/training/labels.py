@@ -11,7 +11,7 @@ import numpy as np
 from mmproc.errors import RequestError
 from mmproc.inputs import Ints, ModelInputs
 from mmproc.processing.examples import UNLEARNT_ROLE
-from mmproc.processing.prompt.changes import was_truncated
+from mmproc.processing.prompt.overflow import was_truncated
 
 Labels = Literal["assistant", "last", "all"]
 LABELS = get_args(Labels)

@@ -2,23 +2,92 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
 from mmproc.errors import ContextLengthError
 from mmproc.image_processors import ItemPlan
 from mmproc.inputs import Ints
+from mmproc.processing.messages import FILLER
 from mmproc.processing.parts import MediaPart
-from mmproc.processing.prompt.changes import dropped_item, dropped_turns, truncated
-from mmproc.processing.prompt.draft import Draft, Placement, Plans
-from mmproc.processing.prompt.forms import ChatPrompt, IdsPrompt, PromptForm
-from mmproc.processing.prompt.packer import Packer
-from mmproc.processing.prompt.shrinking import SizeChoices, share_budget
+from mmproc.processing.prompt.packer import Draft, Packer, Placement, Plans
+from mmproc.processing.prompt.parser import ChatPrompt, IdsPrompt, PromptForm, TextPrompt
+from mmproc.processing.request import CallOptions
+
+_TRUNCATED = "truncated the prompt"
+
+
+def truncated(length: int, new_length: int) -> str:
+    return f"{_TRUNCATED} from {length:,} to {new_length:,} tokens"
+
+
+def was_truncated(changes: Sequence[str]) -> bool:
+    return any(change.startswith(_TRUNCATED) for change in changes)
+
+
+def dropped_turns(count: int, length: int, unit: Literal["tokens", "characters"]) -> str:
+    return f"dropped the {count} oldest turn(s), of {length:,} {unit}"
+
+
+def dropped_item(part: MediaPart) -> str:
+    return f"dropped the {part.modality} at {part.where}"
+
+
+_FULL_STEP = 4096
+_SMALLEST_SCALE = 1e-7
+
+
+class SizeChoices:
+    """An item's possible plans, by step: step 0 is its smallest, and the scale grows geometrically to 1."""
+
+    def __init__(
+        self, full: ItemPlan, at_scale: Callable[[float], ItemPlan], cost_of: Callable[[ItemPlan], int]
+    ) -> None:
+        self._at_scale = at_scale
+        self._cost_of = cost_of
+        self._plans = {_FULL_STEP: full}
+        self._costs: dict[int, int] = {}
+
+    def plan(self, step: int) -> ItemPlan:
+        if step not in self._plans:
+            self._plans[step] = self._at_scale(_SMALLEST_SCALE ** (1 - step / _FULL_STEP))
+        return self._plans[step]
+
+    def cost(self, step: int = _FULL_STEP) -> int:
+        """The tokens that the item takes at this step, with its text."""
+        if step not in self._costs:
+            self._costs[step] = self._cost_of(self.plan(step))
+        return self._costs[step]
+
+    def largest_within(self, tokens: int) -> int:
+        """The highest step that bisection finds to cost at most `tokens`, or else step 0."""
+        if self.cost() <= tokens:
+            return _FULL_STEP
+        return max(bisect_right(range(_FULL_STEP), tokens, key=self.cost) - 1, 0)
+
+
+def share_budget(items: Sequence[SizeChoices], budget: int) -> list[ItemPlan]:
+    """Each item gets up to the same number of tokens. The remainder goes first to those with least."""
+
+    def total_cost(cap: int) -> int:
+        return sum(item.cost(item.largest_within(cap)) for item in items)
+
+    cap = bisect_right(range(max(budget, 0) + 1), budget, key=total_cost) - 1
+    steps = [item.largest_within(cap) for item in items]
+    costs = [item.cost(step) for item, step in zip(items, steps, strict=True)]
+    for index in sorted(range(len(items)), key=lambda index: costs[index]):
+        allowance = costs[index] + budget - sum(costs)
+        step = items[index].largest_within(allowance)
+        cost = items[index].cost(step)
+        if costs[index] < cost <= allowance:
+            steps[index], costs[index] = step, cost
+    return [item.plan(step) for item, step in zip(items, steps, strict=True)]
+
 
 _ITEMS_NAMED = 12
 _SIZES_ARE_FIXED = "prompt_token_ids fixes each item's size"
@@ -205,3 +274,93 @@ def _describe(plan: ItemPlan) -> str:
     frames = "" if plan.frames is None else f"{len(plan.frames)} frames of "
     width, height = plan.resized_size
     return f"{frames}{width}×{height} ({plan.num_tokens:,} tokens)"
+
+
+# Shorter text is simply tokenised: it may well fit, and if not, the error can give exact counts.
+_SUSPECT_CHARACTERS = 100_000
+_SUSPECT_CHARACTERS_PER_TOKEN = 6
+
+
+def without_hopeless_text(prompt: PromptForm, options: CallOptions) -> tuple[PromptForm, tuple[str, ...]]:
+    """The prompt less what the overflow policy is sure to remove, and sentences that say what went.
+
+    What is left may still be too long. The policy then finishes the work, with exact counts.
+    """
+    limit = options.max_model_len
+    if limit is None or isinstance(prompt, IdsPrompt):
+        return prompt, ()
+    length = _overlong_prefix(prompt, limit)
+    if length is None:
+        return prompt, ()
+    if options.overflow == "truncate":
+        kept = _beginning(prompt, length)
+        change = f"cut the last {len(prompt.text) - length:,} characters of the prompt"
+        return kept, (change, *_dropped_items(prompt, kept))
+    if options.overflow == "drop_turns" and isinstance(prompt, ChatPrompt):
+        counts = range(len(prompt.parts_of_old_exchanges()) + 1)
+
+        def may_fit(count: int) -> bool:
+            return _overlong_prefix(prompt.without_exchanges(count), limit) is None
+
+        count = bisect_left(counts, True, lo=1, key=may_fit)
+        if count in counts:
+            kept = prompt.without_exchanges(count)
+            change = dropped_turns(count, len(prompt.text) - len(kept.text), "characters")
+            return kept, (change, *_dropped_items(prompt, kept))
+    raise ContextLengthError(
+        f"the prompt's text alone has more tokens than max_model_len={limit} allows: "
+        f"it has {len(prompt.text):,} characters, and the first {length:,} are already too many"
+    )
+
+
+def _overlong_prefix(prompt: TextPrompt, limit: int) -> int | None:
+    """The length of a beginning of the text that alone exceeds `limit` tokens. None if the text may fit."""
+    if len(prompt.text) <= max(_SUSPECT_CHARACTERS, _SUSPECT_CHARACTERS_PER_TOKEN * limit):
+        return None
+    packer = prompt.packer
+    return packer.encoding.tokenizer.overlong_prefix(prompt.text, limit, ignored=packer.marker_pattern)
+
+
+def _beginning(prompt: TextPrompt, length: int) -> TextPrompt:
+    """The first `length` characters, with the parts whose markers are among them."""
+    text = prompt.text[:length]
+    marked = prompt.packer.marked(text)
+    parts = []
+    for part in prompt.parts:
+        if part.modality in marked:
+            marked.remove(part.modality)
+            parts.append(part)
+    return replace(prompt, text=text, parts=parts)
+
+
+def _dropped_items(before: TextPrompt, after: TextPrompt) -> list[str]:
+    return [dropped_item(part) for part in before.parts if part not in after.parts]
+
+
+def lost_question(planned: PlannedPrompt) -> str | None:
+    """A sentence if the cut reached the last user message's text, or its media where it has no text."""
+    prompt, draft, uncut = planned
+    if draft is uncut:
+        return None
+    if not isinstance(prompt, ChatPrompt):
+        return "truncation removed the end of the prompt, where its question is likely to be"
+    users = [at for at, each in enumerate(prompt.messages) if each.role == "user" and each.index != FILLER]
+    if not users:
+        return None
+    question = prompt.messages[users[-1]]
+    if any(isinstance(part, str) and part.strip() for part in question.parts):
+        is_lost = _is_text_cut(planned, prompt, users[-1])
+    else:
+        kept = [placed.part for placed in draft.placements]
+        is_lost = any(isinstance(part, MediaPart) and part not in kept for part in question.parts)
+    return f"truncation removed some or all of the question in {question.where}" if is_lost else None
+
+
+def _is_text_cut(planned: PlannedPrompt, prompt: ChatPrompt, index: int) -> bool:
+    through_question = prompt.renderer.render_through(prompt.messages, prompt.variables, index)
+    if through_question is None:
+        return False
+    if len(through_question) > len(prompt.text):
+        return True
+    plans = {placed.part: placed.plan for placed in planned.uncut.placements}
+    return len(prompt.packer.draft(through_question, prompt.parts, plans).ids) > len(planned.draft.ids)

@@ -11,9 +11,9 @@ from mmproc.checkpoint.tokenizer import Tokenizer
 from mmproc.inputs import Turn
 from mmproc.processing.examples import UNLEARNT_ROLE
 from mmproc.processing.messages import FILLER
-from mmproc.processing.prompt.draft import Draft
-from mmproc.processing.prompt.forms import ChatPrompt
 from mmproc.processing.prompt.message_text import Body
+from mmproc.processing.prompt.packer import Draft
+from mmproc.processing.prompt.parser import ChatPrompt
 
 
 class TurnFinder:
