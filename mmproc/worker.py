@@ -18,8 +18,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
-from mmproc.batch.failures import Failure
 from mmproc.errors import BatchError, format_warning
+from mmproc.protocols.openai.responses import Failure
 
 T = TypeVar("T")
 
