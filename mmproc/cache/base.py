@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import os
-import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from mmproc.errors import OptionError
 from mmproc.kernel.layout import Pixels
-
-T = TypeVar("T")
 
 
 class Cache(ABC):
@@ -71,20 +67,3 @@ def check_items(items: Mapping[str, Pixels]) -> None:
         if not isinstance(array, np.ndarray) or array.dtype != np.uint8:
             found = getattr(array, "dtype", type(array).__name__)
             raise OptionError(f"a cache holds uint8 arrays, got {found} for key {key!r}")
-
-
-_fork_hooks: weakref.WeakKeyDictionary[Any, Callable[[Any], None]] = weakref.WeakKeyDictionary()
-
-
-def after_fork(owner: T, hook: Callable[[T], None]) -> None:
-    """Call `hook(owner)` in each forked child, for as long as `owner` lives."""
-    _fork_hooks[owner] = hook
-
-
-def _run_fork_hooks() -> None:
-    for owner, hook in list(_fork_hooks.items()):
-        hook(owner)
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_run_fork_hooks)

@@ -13,9 +13,9 @@ from typing import Any
 import zmq
 from msgspec import DecodeError, msgpack
 
-from mmproc.cache.base import after_fork
 from mmproc.cache.protocol import VERSION, Reply, Request, check_frames, new_socket
 from mmproc.errors import CacheError
+from mmproc.forks import after_fork
 
 _SLOWEST_BYTES_PER_SECOND = 25e6
 _PROBE_INTERVAL_SECONDS = 0.25
@@ -33,7 +33,7 @@ class Connection:
         self._timeout = timeout
         self._ids = itertools.count(1)
         self._reset()
-        after_fork(self, Connection._reset)
+        after_fork(self._reset)
 
     def _reset(self) -> None:
         """Start with no sockets. Those of a parent process are left alone: they have no I/O thread here."""

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import math
-import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from mmproc import checks
-from mmproc.cache.base import Cache, Sealed, after_fork, check_items, is_sealed
-from mmproc.cache.lru import ENTRY_OVERHEAD, Lru
+from mmproc.cache.base import Cache, Sealed, check_items, is_sealed
 from mmproc.kernel.layout import Pixels
+from mmproc.lru import ENTRY_OVERHEAD, Lru
 
 
 class MemoryCache(Cache):
@@ -22,9 +21,7 @@ class MemoryCache(Cache):
         max_bytes = checks.count("max_bytes", max_bytes, most=math.inf)
         if max_items is not None:
             max_items = checks.count("max_items", max_items)
-        self._entries = Lru[Sealed](max_bytes, max_items)
-        self._lock = threading.Lock()
-        after_fork(self, MemoryCache._recover)
+        self._entries = Lru[str, Sealed](max_bytes, max_items)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._entries.max_bytes, self._entries.max_items)
@@ -33,8 +30,7 @@ class MemoryCache(Cache):
         return f"MemoryCache(max_bytes={self._entries.max_bytes}, max_items={self._entries.max_items})"
 
     def get(self, keys: Sequence[str]) -> list[Pixels | None]:
-        with self._lock:
-            entries = [self._entries.get(key) for key in keys]
+        entries = [self._entries.get(key) for key in keys]
         return [None if sealed is None else np.asarray(sealed) for sealed in entries]
 
     def put(self, items: Mapping[str, Pixels]) -> None:
@@ -44,10 +40,4 @@ class MemoryCache(Cache):
             needs_copy = cost <= self._entries.max_bytes and not is_sealed(array)
             # Even a read-only array can be given another shape, so the entry has a view of its own.
             sealed = Sealed(array.copy() if needs_copy else array.view())
-            with self._lock:
-                self._entries.put(key, sealed, cost)
-
-    def _recover(self) -> None:
-        if self._lock.locked():  # by a thread that the fork left behind, maybe halfway through a change
-            self._entries.clear()
-            self._lock = threading.Lock()
+            self._entries.put(key, sealed, cost)

@@ -17,7 +17,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from mmproc.errors import DecodeError
-from mmproc.media.locks import ForkSafeLock
+from mmproc.forks import ForkSafeLock
 from mmproc.media.pillow_internals import libtiff_function
 
 # Takes the name of the function that failed, a printf template and its arguments.

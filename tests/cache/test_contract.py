@@ -134,7 +134,7 @@ def test_a_fork_in_the_middle_of_a_request_harms_neither_process(cache):
 def test_a_lock_held_at_a_fork_does_not_hang_the_child():
     cache = MemoryCache(BOUND)
     child = multiprocessing.get_context("fork").Process(target=use_in_child, args=[cache], daemon=True)
-    with cache._lock:
+    with cache._entries._lock:
         child.start()
     child.join(PATIENCE)
     assert child.exitcode == 0

@@ -27,7 +27,7 @@ PNG = encode(Image.fromarray(PIXELS), "PNG")
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(download, "_RETRY_PAUSES", (0.001,) * len(download._RETRY_PAUSES))
+    monkeypatch.setattr(download, "_FIRST_PAUSE", 0.0002)
 
 
 def redirect(location):

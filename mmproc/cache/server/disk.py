@@ -22,9 +22,9 @@ import zmq
 from blake3 import blake3
 
 from mmproc.cache.endpoint import make_private_folder
-from mmproc.cache.lru import Lru
 from mmproc.cache.protocol import LARGE_BYTES, Shape
 from mmproc.errors import CacheError
+from mmproc.lru import Lru
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ class DiskTier:
     """An LRU of files in `folder`, which stays locked to this process. No fault of the disk raises."""
 
     def __init__(self, folder: Path, max_bytes: int) -> None:
-        self.files = Lru[int](max_bytes)  # each file's size, by its name
+        self.files = Lru[str, int](max_bytes)  # each file's size, by its name
         self.max_item_bytes = max_bytes - 2 * _BLOCK_BYTES
         self.corrupt = 0
         self.write_errors = 0

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import threading
 
-from mmproc.cache.lru import ENTRY_OVERHEAD, Lru
 from mmproc.cache.protocol import MAX_FRAME_BYTES
 from mmproc.cache.server.disk import DiskTier, Entry
+from mmproc.lru import ENTRY_OVERHEAD, Lru
 
 _TAG_BYTES = 64  # what CURVE may add to a frame
 
@@ -18,7 +18,7 @@ class Store:
     """
 
     def __init__(self, max_bytes: int, disk: DiskTier | None = None) -> None:
-        self._memory = Lru[Entry](max_bytes)
+        self._memory = Lru[str, Entry](max_bytes)
         self._disk = disk
         self.lock = disk.lock if disk else threading.Lock()
         self._counts = dict.fromkeys(["hits", "misses", "puts", "declined"], 0)
@@ -74,7 +74,7 @@ class Store:
         self._memory.put(key, entry, len(entry.data) + ENTRY_OVERHEAD)
 
 
-def _usage(tier: Lru[Entry] | Lru[int]) -> dict[str, int]:
+def _usage(tier: Lru[str, Entry] | Lru[str, int]) -> dict[str, int]:
     return {
         "entries": len(tier),
         "bytes": tier.bytes,

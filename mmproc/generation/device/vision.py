@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mmproc.cache.lru import Lru
 from mmproc.errors import GenerationError, RequestError
 from mmproc.generation.decoding.request import EngineRequest
 from mmproc.generation.device.internals import attention_of, set_attention
 from mmproc.generation.scheduling.plan import Chunk
 from mmproc.inputs import Ints, MediaItem
+from mmproc.lru import Lru
 from mmproc.models import Media, ModelAdapter
 from mmproc.models.tensors import upload
 
@@ -51,7 +51,7 @@ class VisionCache:
         self.num_encoded = 0
         self._adapter = adapter
         self._in_float32: ModelAdapter | None = None  # once the tower has overflowed float16
-        self._recent = Lru[Tensor](max_bytes, max_items)
+        self._recent = Lru[str, Tensor](max_bytes, max_items)
         self._alive: WeakValueDictionary[str, Tensor] = WeakValueDictionary()
 
     def media(self, chunks: list[Chunk]) -> Media | None:

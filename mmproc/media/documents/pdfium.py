@@ -14,7 +14,7 @@ import re
 import sys
 import time
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any, BinaryIO
 
@@ -23,12 +23,12 @@ import pypdfium2
 from pypdfium2 import raw
 
 from mmproc.errors import DecodeError
+from mmproc.forks import ForkSafeLock, after_fork
 from mmproc.limits import Limits
+from mmproc.lru import Lru
 from mmproc.media.arrays import Pixels, Size
 from mmproc.media.decode_options import PDF_PASSWORD
 from mmproc.media.documents.pdf_objects import OutsideFonts, PdfObjects
-from mmproc.media.locks import ForkSafeLock
-from mmproc.media.recent import Recent
 from mmproc.media.sources.base import Encoded
 
 CUT_SHORT = "the PDF is truncated: its data ends early"
@@ -112,27 +112,34 @@ def _unlock(file: BinaryIO, password: str | None, *, is_cut_short: bool) -> tupl
     )
 
 
-# A fork takes locks in the reverse order of their making, so `_lock` comes second: it is taken first.
-_documents: Recent[_Document] = Recent(4, close=_Document.close)
+_documents = Lru[Hashable, _Document](max_items=4)
 _lock = ForkSafeLock()
 
 
-@atexit.register
 def _close_all() -> None:
     with _lock:
-        _documents.clear()
+        for document in _documents.clear():
+            document.close()
+
+
+atexit.register(_close_all)
+after_fork(_close_all)  # a child would share each file's position with its parent
 
 
 @contextmanager
 def _opened(source: Encoded) -> Iterator[_Document]:
     password = os.environ.get(PDF_PASSWORD) or None
-    # A forked child would share the file's position with its parent.
-    key = os.getpid(), source.identity(), password
+    key = source.identity(), password
     with _lock:
         document = _documents.get(key)
-        if document is None or document.pages_drawn >= _PAGES_PER_OPENING:
+        if document is not None and document.pages_drawn >= _PAGES_PER_OPENING:
+            _documents.discard(key)
+            document.close()
+            document = None
+        if document is None:
             document = _Document(source, password)
-            _documents.put(key, document)
+            for evicted in _documents.put(key, document).values():
+                evicted.close()
         yield document
 
 

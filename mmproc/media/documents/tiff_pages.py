@@ -7,13 +7,13 @@ pages, but a scanner may put a thumbnail between them.
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any, BinaryIO, NamedTuple
 
 from mmproc.errors import DecodeError
 from mmproc.limits import Limits
-from mmproc.media.recent import Recent
+from mmproc.lru import Lru
 from mmproc.media.sources.base import Encoded
 
 _SUBFILE_TYPE, _WIDTH = 254, 256  # tags
@@ -41,7 +41,7 @@ class _Layout:
         self.first_pointer_at = 8 if is_big else 4
 
 
-_recent_pages: Recent[Sequence[Directory]] = Recent(16)
+_recent_pages = Lru[Hashable, Sequence[Directory]](max_items=16)
 
 
 def tiff_pages(source: Encoded, limits: Limits) -> Sequence[Directory]:

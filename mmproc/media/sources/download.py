@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 from contextlib import closing, suppress
-from email.utils import mktime_tz, parsedate_tz
 
 import httpx
 
@@ -14,9 +13,10 @@ from mmproc.media.sources.base import Encoded
 from mmproc.media.sources.http_client import shared_client
 from mmproc.media.sources.proxies import proxy_for
 from mmproc.media.sources.transfer import Transfer
+from mmproc.retries import backoff, is_transient, retry_after
 
 _MAX_REDIRECTS = 10
-_RETRY_PAUSES = (0.1, 0.4, 1.0)
+_RETRIES, _FIRST_PAUSE, _LONGEST_PAUSE = 3, 0.1, 1.0  # pauses in seconds
 _HEADERS = {"User-Agent": "mmproc", "Accept": "*/*", "Accept-Encoding": "identity"}
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 # S3 gives "aws-chunked" for an object that was uploaded in pieces, although it sends the plain bytes.
@@ -45,7 +45,7 @@ class Download(Transfer):
             raise SourceError(f"the download failed ({error})") from None
 
     def _fetch_with_retries(self, url: httpx.URL) -> Encoded:
-        for usual_pause in _RETRY_PAUSES:
+        for usual_pause in backoff(_RETRIES, _FIRST_PAUSE, _LONGEST_PAUSE, growth=4):
             try:
                 return self._follow_redirects(url)
             except _TransientError as error:
@@ -118,23 +118,12 @@ def _send_to_public_address(request: httpx.Request, port: int) -> httpx.Response
 def _check_status(response: httpx.Response) -> None:
     status = response.status_code
     message = f"the server answered HTTP {status} {httpx.codes.get_reason_phrase(status)}".strip()
-    if status in (httpx.codes.REQUEST_TIMEOUT, httpx.codes.TOO_MANY_REQUESTS) or status >= 500:
+    if is_transient(status):
         error = _TransientError(message)
         error.pause = retry_after(response.headers)
         raise error
     if not response.is_success or status == httpx.codes.PARTIAL_CONTENT:
         raise SourceError(message)
-
-
-def retry_after(headers: httpx.Headers) -> float:
-    """The seconds that a server asks a client to wait, or 0. A date is read by the server's own clock."""
-    value = headers.get("Retry-After", "")
-    if value.isdecimal():
-        return float(value)
-    then, now = parsedate_tz(value), parsedate_tz(headers.get("Date", ""))
-    if then is None:
-        return 0
-    return max(mktime_tz(then) - (mktime_tz(now) if now else time.time()), 0)
 
 
 def _check_encoding(response: httpx.Response) -> None:

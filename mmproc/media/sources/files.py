@@ -16,8 +16,8 @@ from typing import Any, BinaryIO
 from blake3 import blake3
 
 from mmproc.errors import SourceError, located
+from mmproc.lru import Lru
 from mmproc.media.formats import PDF
-from mmproc.media.recent import Recent
 from mmproc.media.sources.base import Encoded, Source
 from mmproc.media.sources.memory import BytesSource
 
@@ -27,7 +27,7 @@ _SMALL_FILE_BYTES = 256 << 10
 _COARSEST_TICK = 2  # seconds between the times that a file system can tell apart
 _CHANGED = "the file changed while it was being read"
 
-_document_digests: Recent[bytes] = Recent(64)
+_document_digests = Lru[Hashable, bytes](max_items=64)  # so that a long document is not hashed for each page
 
 
 class FileSource(Encoded):

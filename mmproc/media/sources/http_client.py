@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import logging
-import os
 import threading
 from collections.abc import Hashable
 from http.cookiejar import CookieJar, DefaultCookiePolicy
@@ -12,6 +11,7 @@ from http.cookiejar import CookieJar, DefaultCookiePolicy
 import httpx
 
 from mmproc.errors import MissingDependencyError, SourceError
+from mmproc.forks import after_fork
 from mmproc.media.sources.transfer import THREAD_NAME
 
 # These log whole URLs and Location headers, with any password or signature in them. httpcore does not
@@ -21,9 +21,16 @@ _LOGGERS = ("httpx", "httpcore.http11", "httpcore.proxy", "httpcore.socks")
 _clients: dict[Hashable, httpx.Client] = {}
 
 
+def _forget_clients() -> None:
+    _clients.clear()
+
+
+after_fork(_forget_clients)  # a child must not share its parent's sockets
+
+
 def shared_client(proxy: str | None = None, *, pooled: bool = True) -> httpx.Client:
     """A client that keeps no cookies and, if `pooled`, keeps its connections. Any thread may use it."""
-    key = os.getpid(), proxy, pooled  # a forked child must not share sockets
+    key = proxy, pooled
     client = _clients.get(key)
     if client is None:
         no_cookies = CookieJar(DefaultCookiePolicy(allowed_domains=[]))

@@ -8,9 +8,9 @@ from blake3 import blake3
 from PIL import Image
 
 from mmproc.errors import DecodeError
+from mmproc.forks import ForkSafeLock
 from mmproc.media.failures import IMAGE_BYTES_PER_PIXEL
 from mmproc.media.libtiff import refusing_damage
-from mmproc.media.locks import ForkSafeLock
 from mmproc.media.orientation import ORIENTATION_TAG, known_orientation
 from mmproc.media.pil_images import (
     profile_and_alpha,

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from mmproc.errors import MissingDependencyError, MMProcError, SourceError
-from mmproc.media.locks import ForkSafeLock
+from mmproc.forks import ForkSafeLock
 from mmproc.media.sources.base import Encoded
 from mmproc.media.sources.files import CHUNK_BYTES
 from mmproc.media.sources.policy import MediaPolicy

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import json
-import random
 import re
 import threading
 import time
+from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
@@ -16,18 +16,17 @@ from mmproc.batch.answer.answering import Outcome
 from mmproc.batch.answer.remote.options import RemoteOptions, api_key, is_loopback, key_variable
 from mmproc.batch.answer.remote.replies import read_completion, read_json
 from mmproc.errors import BatchError, LimitError
-from mmproc.media.sources.download import retry_after
 from mmproc.media.sources.http_client import shared_client
 from mmproc.media.sources.proxies import proxy_for
 from mmproc.media.sources.transfer import THREAD_NAME
 from mmproc.media.sources.urls import printable
 from mmproc.protocols.openai.responses import Failure
+from mmproc.retries import backoff, is_transient, retry_after
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0  # seconds, between tries
 _LONGEST_RETRY_AFTER = 900
 _CONNECT_SECONDS = 10
 _BUSY = (429, 503)
-_WORTH_A_RETRY = (408, 409, 429)  # and every 5xx
 _ROW_ERROR_CODES = {
     400: "invalid_request",
     403: "content_filtered",
@@ -77,23 +76,24 @@ class ChatClient:
 
     def complete(self, body: bytes) -> Outcome:
         """The server's answer, or why this row has none. Raises `BatchError` if no row can have one."""
-        retries = 0
+        pauses = self._pauses()
         while True:
             started = time.monotonic()
             try:
                 return self._try(body)
             except _TransientError as error:
-                if retries >= self._options.max_retries:
+                if (pause := next(pauses, None)) is None:
                     return self._give_up(error)
-                self._wait(
-                    min(_FIRST_PAUSE * 2 ** min(retries, 10), _LONGEST_PAUSE) * random.uniform(0.75, 1)
-                )
-                is_serving_others = error.is_busy and self._last_answer_time > started
-                retries = 0 if is_serving_others else retries + 1
+                self._wait(pause)
+                if error.is_busy and self._last_answer_time > started:  # it is serving others
+                    pauses = self._pauses()
 
     def close(self) -> None:
         """End the threads' waiting. They send nothing more."""
         self._closed.set()
+
+    def _pauses(self) -> Iterator[float]:
+        return backoff(self._options.max_retries, _FIRST_PAUSE, _LONGEST_PAUSE)
 
     def _try(self, body: bytes) -> Outcome:
         """A refusal is the row's only if a greeting is answered: a wrong key or model can be a 400 too."""
@@ -189,7 +189,7 @@ class ChatClient:
         if status in _ROW_ERROR_CODES:
             code = "context_length_exceeded" if _TOO_LONG.search(reply.text) else _ROW_ERROR_CODES[status]
             return Failure(code, f"the server refused it with {message}")
-        if status not in _WORTH_A_RETRY and not httpx.codes.is_server_error(status):
+        if not is_transient(status) and status != httpx.codes.CONFLICT:  # which OpenAI's clients retry too
             advice = {
                 401: f"check {self._key_variable}",
                 404: "check --served-model-name, and that the base URL ends in /v1",

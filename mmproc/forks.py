@@ -1,0 +1,55 @@
+"""Surviving a fork, as in a data loader's workers.
+
+A forked child has only the thread that forked, and shares its parent's sockets and file positions. So state
+that holds a lock, a socket or an open file is renewed in the child, through `after_fork`.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from types import MethodType
+
+Hook = Callable[[], None]
+
+_hooks: dict[weakref.ref[Hook], None] = {}  # in the order of their making
+
+
+def after_fork(hook: Hook) -> None:
+    """Call `hook`, a method or a module's function, in each forked child. Its object is not kept alive."""
+    reference = weakref.WeakMethod if isinstance(hook, MethodType) else weakref.ref
+    _hooks[reference(hook, _hooks.pop)] = None
+
+
+class ForkSafeLock:
+    """A re-entrant lock for state that a child cannot renew, such as a C library's. A fork waits for it.
+
+    Make these only at module level: the waiting cannot be called off.
+    """
+
+    def __init__(self) -> None:
+        self._renew()
+        after_fork(self._renew)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(before=self.__enter__, after_in_parent=self.__exit__)
+
+    def _renew(self) -> None:
+        self._lock = threading.RLock()
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
+
+
+def _run_hooks() -> None:
+    for reference in _hooks.copy():
+        if hook := reference():
+            hook()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_run_hooks)
