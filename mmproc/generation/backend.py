@@ -7,9 +7,9 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
+from mmproc.generation.events import StepOutput
 from mmproc.inputs import ModelInputs
 from mmproc.protocols.config.generation_config import GenerationConfig
-from mmproc.protocols.results import StepOutput
 
 
 @dataclass(frozen=True)

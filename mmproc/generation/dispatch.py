@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 
 from mmproc.errors import GenerationError, RequestError
 from mmproc.generation.backend import Backend, PreparedRequest
+from mmproc.generation.events import StepOutput
 from mmproc.generation.failures import as_mmproc_error, failed_output
 from mmproc.generation.interrupts import uninterrupted
-from mmproc.protocols.results import StepOutput
 
 T = TypeVar("T")
 

@@ -15,15 +15,16 @@ from mmproc.errors import OptionError, RequestError
 from mmproc.generation.backend import EngineInfo, PreparedRequest
 from mmproc.generation.dispatch import Dispatcher, Outbox
 from mmproc.generation.engine_options import ENGINE_OPTIONS, EngineOptions, refuse_unknown
+from mmproc.generation.events import Event, StepOutput
 from mmproc.generation.loading import load_model, open_backend
 from mmproc.generation.lookahead import answer_all
-from mmproc.generation.streaming import Event, Streamer
+from mmproc.generation.streaming import Streamer
 from mmproc.inputs import ModelInputs, require_family
 from mmproc.processing.processor import MultiModalProcessor
 from mmproc.protocols.config.generation_config import GenerationConfig, checkpoint_defaults, resolve
 from mmproc.protocols.config.room import answer_limit, prompt_limit
 from mmproc.protocols.config.tools import prompt_tools
-from mmproc.protocols.results import GenerationResult, StepOutput
+from mmproc.protocols.results import GenerationResult
 from mmproc.registry import ENCODINGS, family_name
 
 if TYPE_CHECKING:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Hashable
 
 from mmproc.errors import GenerationError, MMProcError
-from mmproc.protocols.results import GenerationResult, StepOutput
+from mmproc.generation.events import StepOutput
+from mmproc.protocols.results import GenerationResult
 
 
 def as_mmproc_error(error: Exception) -> MMProcError:

@@ -13,12 +13,12 @@ from mmproc.generation.decoding.sequence import Choice
 from mmproc.generation.device.devices import is_out_of_memory
 from mmproc.generation.device.faults import device_fault
 from mmproc.generation.device.runner import Runner
+from mmproc.generation.events import StepOutput
 from mmproc.generation.failures import as_mmproc_error, failed_output
 from mmproc.generation.scheduling.budget import FEWEST_TOKENS, StepBudget
 from mmproc.generation.scheduling.journal import JournalledRequest
 from mmproc.generation.scheduling.plan import StepPlan
 from mmproc.generation.scheduling.scheduler import Scheduler
-from mmproc.protocols.results import StepOutput
 
 _TRIES_ALONE = 3
 _STEPS_QUEUED = 4  # prompts may be mostly cached, so their lengths overstate the work that they hold

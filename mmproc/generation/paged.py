@@ -12,6 +12,7 @@ from mmproc.generation.decoding.prompt import PromptTable
 from mmproc.generation.decoding.request import EngineRequest
 from mmproc.generation.device.runner import Runner
 from mmproc.generation.engine_options import EngineOptions
+from mmproc.generation.events import StepOutput
 from mmproc.generation.loop import StepLoop
 from mmproc.generation.scheduling.journal import JournalledRequest
 from mmproc.inputs import ModelInputs
@@ -19,7 +20,6 @@ from mmproc.models import AttentionLayer, ModelAdapter
 from mmproc.processing.processor import MultiModalProcessor
 from mmproc.protocols.config.generation_config import GenerationConfig
 from mmproc.protocols.config.settings import RequestSettings, num_sequences
-from mmproc.protocols.results import StepOutput
 
 
 class PagedBackend(Backend[JournalledRequest]):

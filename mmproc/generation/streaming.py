@@ -9,9 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from mmproc.cores import available_cores
 from mmproc.generation.backend import PreparedRequest
 from mmproc.generation.dispatch import Dispatcher, Outbox
-from mmproc.protocols.results import ChoiceEvent, GenerationResult
-
-Event = ChoiceEvent | GenerationResult
+from mmproc.generation.events import Event
 
 _LEAST_THREADS = 8  # a download may hold one for a minute
 

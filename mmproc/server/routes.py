@@ -17,9 +17,10 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import Receive, Scope, Send
 
 from mmproc.errors import DeviceError
-from mmproc.generation.streaming import Event
-from mmproc.protocols.openai.responses import ChunkWriter, chat_completion
+from mmproc.generation.events import Event
+from mmproc.protocols.openai.responses import chat_completion
 from mmproc.protocols.results import GenerationResult
+from mmproc.server.chunks import ChunkWriter
 from mmproc.server.errors import HttpError, as_http_error, json_response
 from mmproc.server.gate import Gate
 from mmproc.server.intake import Intake, PreparedChat

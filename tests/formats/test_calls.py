@@ -10,10 +10,10 @@ import pytest
 
 from mmproc import EncodingRegistry, GenerationConfig, MultiModalProcessor
 from mmproc.generation.decoding.grammar import Grammars
+from mmproc.generation.parsers import AnswerReader
 from mmproc.protocols.config.settings import RequestSettings
 from mmproc.protocols.formats.calls import ToolCallParser
 from mmproc.protocols.formats.functions import ToolCall, functions_of
-from mmproc.protocols.formats.reading import AnswerReader
 from mmproc.registry import family_name
 from tests.support.checkpoints import ALL_NAMES
 

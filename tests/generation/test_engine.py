@@ -13,8 +13,9 @@ import torch
 from mmproc import Engine, GenerationConfig
 from mmproc.errors import ContextLengthError, GenerationError, OptionError, RequestError, SourceError
 from mmproc.generation.backend import Backend
+from mmproc.generation.events import StepOutput
 from mmproc.inputs import Span
-from mmproc.protocols.results import GenerationResult, StepOutput
+from mmproc.protocols.results import GenerationResult
 from tests.generation.audit import audit
 from tests.generation.support import (
     QWEN,

@@ -7,8 +7,7 @@ from mmproc.generation.decoding.detokenizer import Vocabulary
 from mmproc.generation.decoding.sequence import Sequence
 from mmproc.generation.decoding.thought import opens_thought
 from mmproc.generation.decoding.transcript import Transcript
-from mmproc.generation.parsers import ReasoningParser, ToolCallParser
-from mmproc.protocols.formats.reading import reader_class
+from mmproc.generation.parsers import ReasoningParser, ToolCallParser, reader_class
 
 
 class CompletionBuilder:

@@ -7,8 +7,8 @@ import re
 from collections.abc import Collection
 from typing import Any
 
+from mmproc.generation.parsers import possible_start
 from mmproc.protocols.config.settings import RequestSettings
-from mmproc.protocols.formats.reading import possible_start
 
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 _CONTEXT = 4  # tokens; an unfinished character has at most three bytes, so it starts within these

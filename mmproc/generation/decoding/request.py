@@ -10,8 +10,9 @@ from mmproc.generation.decoding.beams import BeamSearch
 from mmproc.generation.decoding.completions import CompletionBuilder
 from mmproc.generation.decoding.sequence import Choice, Sequence
 from mmproc.generation.decoding.transcript import Transcript
+from mmproc.generation.events import ChoiceEvent, StepOutput
 from mmproc.protocols.config.settings import num_sequences
-from mmproc.protocols.results import ChoiceEvent, GenerationResult, StepOutput, Usage
+from mmproc.protocols.results import GenerationResult, Usage
 
 
 class EngineRequest:

@@ -8,18 +8,16 @@ from collections.abc import Collection
 from mmproc.generation.decoding.detokenizer import Vocabulary
 from mmproc.generation.decoding.logprobs import ContentLogprobs
 from mmproc.generation.decoding.sequence import Choice, Sequence
-from mmproc.protocols.formats.reading import AnswerReader, Part
-from mmproc.protocols.results import (
+from mmproc.generation.events import (
     ChoiceEnd,
     ChoiceEvent,
-    Completion,
     LogprobsDelta,
     ReasoningDelta,
     TextDelta,
-    TokenLogprob,
-    ToolCall,
     ToolCallDelta,
 )
+from mmproc.generation.parsers import AnswerReader, Part
+from mmproc.protocols.results import Completion, TokenLogprob, ToolCall
 
 
 class Transcript:

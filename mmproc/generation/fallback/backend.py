@@ -18,6 +18,7 @@ from mmproc.generation.device.faults import device_fault
 from mmproc.generation.device.quantization import quantize, requantize
 from mmproc.generation.device.weights import WeightWatch, is_adapter_layer
 from mmproc.generation.engine_options import EngineOptions
+from mmproc.generation.events import StepOutput
 from mmproc.generation.failures import as_mmproc_error, failed_output
 from mmproc.generation.fallback.run import Run
 from mmproc.generation.picture_adapter import ADAPTER_NAME, picture_adapter, pictures_refused
@@ -25,7 +26,6 @@ from mmproc.inputs import ModelInputs
 from mmproc.processing.processor import MultiModalProcessor
 from mmproc.protocols.config.generation_config import GenerationConfig
 from mmproc.protocols.config.settings import RequestSettings, num_sequences
-from mmproc.protocols.results import StepOutput
 
 _REASON = "this model runs through transformers' generate"
 _MOST_SEQUENCES = 128  # as many as a config can ask for

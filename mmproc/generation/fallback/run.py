@@ -16,8 +16,8 @@ from transformers import GenerationMixin, LogitsProcessorList
 from mmproc.errors import GenerationError
 from mmproc.generation.decoding.request import EngineRequest
 from mmproc.generation.device.sampling import choose
+from mmproc.generation.events import StepOutput
 from mmproc.inputs import ModelInputs
-from mmproc.protocols.results import StepOutput
 
 Outcome = StepOutput | Exception | None
 

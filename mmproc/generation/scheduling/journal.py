@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from mmproc.generation.decoding.request import EngineRequest
 from mmproc.generation.decoding.sequence import Choice
-from mmproc.protocols.results import StepOutput
+from mmproc.generation.events import StepOutput
 
 
 class JournalledRequest:

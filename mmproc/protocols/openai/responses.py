@@ -8,19 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from mmproc import errors
-from mmproc.protocols.results import (
-    ChoiceEnd,
-    ChoiceEvent,
-    Completion,
-    GenerationResult,
-    LogprobsDelta,
-    ReasoningDelta,
-    TextDelta,
-    TokenLogprob,
-    ToolCall,
-    ToolCallDelta,
-    Usage,
-)
+from mmproc.protocols.results import Completion, GenerationResult, TokenLogprob, ToolCall, Usage
 
 ChatCompletion = dict[str, Any]
 """OpenAI's `chat.completion` object, ready for `json.dumps`."""
@@ -76,52 +64,14 @@ def chat_completion(result: GenerationResult, model: str, as_function_call: bool
     `as_function_call` is the request's: see `ChatRequest`.
     """
     choices = [_choice(index, output, as_function_call) for index, output in enumerate(result.outputs)]
-    return {**_heading("chat.completion", model), "choices": choices, "usage": _usage(result.usage)}
+    return {**heading("chat.completion", model), "choices": choices, "usage": usage_object(result.usage)}
 
 
-class ChunkWriter:
-    """Writes the events of one streamed request as `chat.completion.chunk` objects."""
-
-    def __init__(self, model: str, as_function_call: bool, include_usage: bool) -> None:
-        self._heading = _heading("chat.completion.chunk", model)
-        self._as_function_call = as_function_call
-        self._include_usage = include_usage
-
-    def opening(self, num_choices: int) -> list[dict[str, Any]]:
-        """A chunk with each choice's role. Clients need to meet the choices in order."""
-        return [self._chunk(i, {"delta": {"role": "assistant", "content": ""}}) for i in range(num_choices)]
-
-    def chunks(self, event: ChoiceEvent | GenerationResult) -> list[dict[str, Any]]:
-        """One for each event, but for the result only if the request asks for its usage."""
-        if not isinstance(event, GenerationResult):
-            return [self._chunk(event.index, self._change(event))]
-        return [{**self._heading, "choices": [], "usage": _usage(event.usage)}] if self._include_usage else []
-
-    def _chunk(self, index: int, change: dict[str, Any]) -> dict[str, Any]:
-        choice = {"index": index, "delta": {}, "logprobs": None, "finish_reason": None} | change
-        return {**self._heading, "choices": [choice], **({"usage": None} if self._include_usage else {})}
-
-    def _change(self, event: ChoiceEvent) -> dict[str, Any]:
-        match event:
-            case TextDelta():
-                return {"delta": {"content": event.text}}
-            case ReasoningDelta():
-                return {"delta": {"reasoning_content": event.text}}
-            case ToolCallDelta() if self._as_function_call:
-                return {"delta": {"function_call": _function(event.call)}}
-            case ToolCallDelta():
-                return {"delta": {"tool_calls": [{"index": event.number, **_tool_call(event.call)}]}}
-            case LogprobsDelta():
-                return {"logprobs": _logprobs(event.logprobs)}
-            case ChoiceEnd():
-                return {"finish_reason": _finish_reason(event.output, self._as_function_call)}
-
-
-def _heading(kind: str, model: str) -> dict[str, Any]:
+def heading(kind: str, model: str) -> dict[str, Any]:
     return {"id": f"chatcmpl-{uuid.uuid4().hex}", "object": kind, "created": int(time.time()), "model": model}
 
 
-def _usage(usage: Usage) -> dict[str, Any]:
+def usage_object(usage: Usage) -> dict[str, Any]:
     return {
         "prompt_tokens": usage.prompt_tokens,
         "completion_tokens": usage.completion_tokens,
@@ -133,12 +83,12 @@ def _choice(index: int, output: Completion, as_function_call: bool) -> dict[str,
     return {
         "index": index,
         "message": _message(output, as_function_call),
-        "logprobs": None if output.content_logprobs is None else _logprobs(output.content_logprobs),
-        "finish_reason": _finish_reason(output, as_function_call),
+        "logprobs": None if output.content_logprobs is None else logprobs_object(output.content_logprobs),
+        "finish_reason": finish_reason(output, as_function_call),
     }
 
 
-def _finish_reason(output: Completion, as_function_call: bool) -> str:
+def finish_reason(output: Completion, as_function_call: bool) -> str:
     if output.tool_calls and output.finish_reason == "stop":
         return "function_call" if as_function_call else "tool_calls"
     return output.finish_reason
@@ -151,21 +101,21 @@ def _message(output: Completion, as_function_call: bool) -> dict[str, Any]:
     if output.tool_calls:
         message["content"] = output.content or None
         if as_function_call:
-            message["function_call"] = _function(output.tool_calls[0])
+            message["function_call"] = function_object(output.tool_calls[0])
         else:
-            message["tool_calls"] = [_tool_call(call) for call in output.tool_calls]
+            message["tool_calls"] = [tool_call_object(call) for call in output.tool_calls]
     return message
 
 
-def _tool_call(call: ToolCall) -> dict[str, Any]:
-    return {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": _function(call)}
+def tool_call_object(call: ToolCall) -> dict[str, Any]:
+    return {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function_object(call)}
 
 
-def _function(call: ToolCall) -> dict[str, Any]:
+def function_object(call: ToolCall) -> dict[str, Any]:
     return {"name": call.name, "arguments": call.arguments}
 
 
-def _logprobs(tokens: Sequence[TokenLogprob]) -> dict[str, Any]:
+def logprobs_object(tokens: Sequence[TokenLogprob]) -> dict[str, Any]:
     content = [{**_token(token), "top_logprobs": [_token(top) for top in token.top]} for token in tokens]
     return {"content": content, "refusal": None}
 
