@@ -34,7 +34,7 @@ _CHECKS: Mapping[str, checks.Check] = {
 class JobOptions:
     """How a job prepares its rows. docs/batch.md describes each option.
 
-    A new one needs a line in `_CHECKS`, and one in `output/option_digest.py`: whether it shapes results.
+    A new one needs a line in `_CHECKS`, and one in `output/digests.py`: whether it shapes results.
     """
 
     workers: int

@@ -15,10 +15,9 @@ from mmproc.batch.answer.backends import backend_spec, server_spec
 from mmproc.batch.answer.engine_backend import EngineBackend
 from mmproc.batch.answer.local import answer_locally
 from mmproc.batch.job_options import JobOptions, job_option_names
+from mmproc.batch.output.digests import model_digest, model_files, option_digest
 from mmproc.batch.output.export import check_export, export_results
 from mmproc.batch.output.ledger import Ledger
-from mmproc.batch.output.model_digest import model_digest, model_files
-from mmproc.batch.output.option_digest import option_digest
 from mmproc.batch.output.provenance import PageCounts, Provenance
 from mmproc.batch.output.records import ANSWER_KIND, SHARD_KIND, Stamp, batch_response, is_cut_short
 from mmproc.batch.output.resuming import resume
@@ -135,7 +134,7 @@ def preprocess(
         summary = remainder.summary
         writer = ShardWriter(index)
         index.begin()
-        if source.repeatable and index.placer.is_reordered:
+        if source.repeatable and index.ordering.is_reordered:
             index.renumber(source)
         if remainder.rows is None:
             return summary

@@ -15,8 +15,8 @@ import pytest
 from openpyxl.drawing.image import Image as Placed
 from openpyxl.drawing.spreadsheet_drawing import AnchorMarker, TwoCellAnchor
 
-from mmproc.batch.rows.digest import digest_of
-from mmproc.batch.rows.tables.arrow_cells import python_rows
+from mmproc.batch.rows.row import digest_of
+from mmproc.batch.rows.tables.arrow import python_rows
 from mmproc.batch.rows.tables.number_formats import shown_text
 from mmproc.errors import BatchError, MMProcError
 from tests.batch.helpers import read, value
@@ -323,7 +323,7 @@ def test_a_value_that_parquet_stores_once_is_not_copied_for_a_whole_batch(
     ],
 )
 def test_an_endless_row_is_refused(tmp_path, monkeypatch, name, start, repeated):
-    for module in ("text_files", "json_array", "tables.csv_file"):
+    for module in ("files", "json_rows", "tables.csv_file"):
         monkeypatch.setattr(f"mmproc.batch.rows.{module}.LONGEST_ROW", 100_000)
     (tmp_path / name).write_bytes(gzip.compress((start + repeated * (300_000 // len(repeated))).encode()))
     with pytest.raises(BatchError, match="a row is over the limit"):

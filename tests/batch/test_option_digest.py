@@ -7,8 +7,8 @@ import pytest
 
 from mmproc import GenerationConfig, Limits
 from mmproc.batch.job_options import JobOptions, processor_option_names
-from mmproc.batch.output import option_digest as declared
-from mmproc.batch.output.option_digest import option_digest
+from mmproc.batch.output import digests as declared
+from mmproc.batch.output.digests import option_digest
 from mmproc.generation.engine_options import ENGINE_OPTIONS
 
 EVERY_SAMPLING_OPTION = {

@@ -12,7 +12,7 @@ from mmproc.batch import preprocess, run_batch
 from mmproc.batch.answer.answering import BackendSpec
 from mmproc.batch.answer.engine_backend import EngineBackend
 from mmproc.batch.job_options import JobOptions
-from mmproc.batch.output.model_digest import model_digest
+from mmproc.batch.output.digests import model_digest
 from mmproc.batch.prepare.preparing import Preparer
 from mmproc.checkpoint.files import Checkpoint
 from mmproc.errors import OptionError

@@ -13,8 +13,7 @@ from mmproc.batch.output.ledger import Ledger
 from mmproc.batch.output.records import Stamp
 from mmproc.batch.prepare.fetching import self_contained
 from mmproc.batch.prepare.preparing import Preparer
-from mmproc.batch.rows.digest import digest_of
-from mmproc.batch.rows.row import Row
+from mmproc.batch.rows.row import Row, digest_of
 from mmproc.errors import OptionError
 from tests.batch.helpers import read, value, write_archive
 from tests.media.pdfs import greys

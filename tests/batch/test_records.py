@@ -12,8 +12,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from mmproc.batch import Shards, preprocess
-from mmproc.batch.rows.digest import digest_of
 from mmproc.batch.rows.requests import parse_row
+from mmproc.batch.rows.row import digest_of
 from mmproc.batch.rows.tables.records import row_of_record
 from mmproc.errors import MMProcError, OptionError, RequestError
 from mmproc.processing.examples import UNLEARNT_ROLE, read_example

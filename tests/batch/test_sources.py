@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from mmproc.batch.rows import json_array
+from mmproc.batch.rows import json_rows
 from mmproc.batch.rows.inputs import open_rows
 from mmproc.batch.rows.requests import parse_row
 from mmproc.errors import BatchError, OptionError
@@ -56,7 +56,7 @@ def test_an_array_is_read_alike_wherever_its_chunks_end(tmp_path, monkeypatch, i
     rows = [{"prompt": "é🙂\\" * dice.randrange(30), "n": [True, None, -1.5e-7, {}]} for _ in range(60)]
     (tmp_path / "in").write_text(json.dumps(rows, indent=indent))
     for chunk in range(8, 80, 3):
-        monkeypatch.setattr(json_array, "_CHUNK", chunk)
+        monkeypatch.setattr(json_rows, "_CHUNK", chunk)
         found = read(tmp_path / "in")
         assert [value(row) for row in found] == rows
         assert [row.id for row in found] == [str(n) for n in range(1, 61)]

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 from mmproc import Engine, GenerationConfig, MultiModalProcessor
 from mmproc.batch import Shards, read_results, run_batch
-from mmproc.batch.output.model_digest import model_digest
+from mmproc.batch.output.digests import model_digest
 from mmproc.checkpoint.files import Checkpoint
 from mmproc.cli.app import app
 from mmproc.errors import BatchError, CheckpointError, OptionError

@@ -11,7 +11,7 @@ from mmproc.batch import run_batch
 from mmproc.batch.answer.backends import backend_spec
 from mmproc.batch.job_options import JobOptions
 from mmproc.batch.output import codec
-from mmproc.batch.output.option_digest import option_digest
+from mmproc.batch.output.digests import option_digest
 from mmproc.batch.prepare.preparing import Preparer
 from mmproc.errors import MissingDependencyError, OptionError, OptionWarning
 from mmproc.interop.vllm import checked

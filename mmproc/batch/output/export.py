@@ -16,9 +16,8 @@ from typing import Any, BinaryIO
 
 from mmproc import checks
 from mmproc.batch.cells import import_arrow
-from mmproc.batch.output.column_types import as_text
 from mmproc.batch.output.records import encode_line, is_from_a_job
-from mmproc.batch.output.results import Results
+from mmproc.batch.output.results import Results, as_text
 from mmproc.batch.scratch import writing
 from mmproc.errors import OptionError
 

@@ -13,23 +13,21 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, Self
 
-from mmproc.batch.disk_dict import DiskDict
-from mmproc.batch.output.order import Placer, place_of
 from mmproc.batch.output.provenance import Provenance
 from mmproc.batch.output.records import (
+    Ordering,
     Record,
     Stamp,
     could_start_a_line,
     encode_line,
     format_line,
     is_cut_short,
+    order_of,
     parse_line,
     read_records,
 )
-from mmproc.batch.rows.digest import digest_of
-from mmproc.batch.rows.ids import is_retired
-from mmproc.batch.rows.row import Place, Row
-from mmproc.batch.scratch import writing
+from mmproc.batch.rows.row import Order, Row, digest_of, is_retired
+from mmproc.batch.scratch import DiskDict, writing
 from mmproc.errors import BatchError
 from mmproc.protocols.openai.responses import Failure
 
@@ -41,7 +39,7 @@ class _Finished(NamedTuple):
     number: int
     """Counts the finished rows, from 0."""
     digest: str
-    place: Place
+    place: Order
 
 
 class Ledger:
@@ -70,7 +68,7 @@ class Ledger:
         """How many of those failed, by code."""
         self.cut_short = 0
         """How many of those have an answer that ended for want of tokens."""
-        self.placer = Placer()
+        self.ordering = Ordering()
         self._weights: Mapping[str, Any] | None = None
         self._has_rows_to_retry = False
         self._whole_lines_end = 0
@@ -99,14 +97,14 @@ class Ledger:
     def pending(self, rows: Iterable[Row]) -> Iterator[Row]:
         """The rows still to do, with their places. Refuses an input that lacks a finished row as it was."""
         seen = bytearray(len(self.finished))
-        self.placer.rewind()
+        self.ordering.rewind()
         for row in rows:
             if found := self._find(row):
                 _, finished = found
                 seen[finished.number] = True
-                self.placer.pass_finished(row, finished.place)
+                self.ordering.pass_finished(row, finished.place)
             else:
-                yield row._replace(place=self.placer.place(row), released=None)
+                yield row._replace(place=self.ordering.place(row), released=None)
         if not all(seen):
             self._check_missing(seen)
 
@@ -128,16 +126,16 @@ class Ledger:
 
     def renumber(self, rows: Iterable[Row]) -> None:
         """Write the finished rows' places anew, from the input's order. Only after `begin`."""
-        places = DiskDict[Place]()
+        places = DiskDict[Order]()
         for row in rows:
             if found := self._find(row):
-                places.add(found[0], place_of(row))
+                places.add(found[0], order_of(row))
         with writing(self.path):
             self._replace(
-                encode_line({**record.fields, "place": places.get(record.row.id) or place_of(record.row)})
+                encode_line({**record.fields, "place": places.get(record.row.id) or order_of(record.row)})
                 for _, record in self.records()
             )
-        self.finished, self.placer, self.errors, self.cut_short = DiskDict(), Placer(), Counter(), 0
+        self.finished, self.ordering, self.errors, self.cut_short = DiskDict(), Ordering(), Counter(), 0
         self._scan()
 
     def append(
@@ -215,9 +213,9 @@ class Ledger:
                 continue
             self._check_files(record)
             row = record.row
-            if not self.finished.add(row.id, _Finished(len(self.finished), row.digest, place_of(row))):
+            if not self.finished.add(row.id, _Finished(len(self.finished), row.digest, order_of(row))):
                 raise BatchError(f"{self.path} has row {row.id!r} twice; delete one to resume")
-            self.placer.note_stored(place_of(row))
+            self.ordering.note_stored(order_of(row))
             if record.failure:
                 self.errors[record.failure.code] += 1
             if is_cut_short(record.completion):

@@ -18,11 +18,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from mmproc.batch.disk_dict import DiskDict
 from mmproc.batch.output.records import Record
-from mmproc.batch.rows.digest import digest_of
 from mmproc.batch.rows.fingerprints import PAGE_ID, readable_digest, settled_stat, stat_of
 from mmproc.batch.rows.kinds import kind_of_name
+from mmproc.batch.rows.row import digest_of
+from mmproc.batch.scratch import DiskDict
 from mmproc.media import MediaPolicy
 
 PageCounts = DiskDict[tuple[int, bool, bool]]

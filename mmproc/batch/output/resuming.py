@@ -40,7 +40,7 @@ def resume(source: RowSource, ledger: Ledger) -> Iterator[Remainder]:
             total = finished + sum(1 for _ in ledger.pending(source))
             rows = ledger.pending(source) if total > finished else None
         else:
-            ledger.placer.has_moved = finished > 0  # nothing can tell beforehand
+            ledger.ordering.has_moved = finished > 0  # nothing can tell beforehand
             rows = _unless_empty(ledger.pending(source))
         if rows is not None:
             ledger.read_weights()

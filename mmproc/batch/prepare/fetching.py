@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
-from mmproc.batch.rows.media_fields import replace_sources
+from mmproc.batch.rows.kinds import replace_sources
 from mmproc.batch.rows.row import Row
 from mmproc.batch.scratch import scratch_file, writing
 from mmproc.errors import LimitError, MMProcError

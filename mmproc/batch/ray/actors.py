@@ -20,9 +20,9 @@ from mmproc.batch.output import codec
 from mmproc.batch.output.records import batch_response
 from mmproc.batch.prepare.fetching import fetch, is_worth_fetching
 from mmproc.batch.prepare.preparing import Prepared, Preparer
-from mmproc.batch.rows.media_fields import media_urls
+from mmproc.batch.rows.kinds import media_urls
 from mmproc.batch.rows.row import Row
-from mmproc.batch.rows.tables.arrow_cells import decoded_records
+from mmproc.batch.rows.tables.arrow import decoded_records
 from mmproc.cores import available_cores
 from mmproc.errors import MMProcError
 from mmproc.protocols.config.generation_config import GenerationConfig

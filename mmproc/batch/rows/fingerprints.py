@@ -13,7 +13,7 @@ from typing import Any
 
 from blake3 import blake3
 
-from mmproc.batch.rows.media_fields import replace_sources
+from mmproc.batch.rows.kinds import replace_sources
 from mmproc.errors import BatchError, MMProcError
 from mmproc.limits import Limits
 from mmproc.media import DecodeOptions, MediaPolicy, count_pages, is_pdf, is_remote, open_source

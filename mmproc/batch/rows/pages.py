@@ -13,11 +13,10 @@ from typing import Any, NamedTuple
 from blake3 import blake3
 
 from mmproc.batch.cells import to_json
-from mmproc.batch.disk_dict import DiskDict
-from mmproc.batch.rows.ids import own_id
 from mmproc.batch.rows.kinds import kind_of_content, media_kind
-from mmproc.batch.rows.row import RawRow, ReleasedRow
+from mmproc.batch.rows.row import RawRow, ReleasedRow, own_id
 from mmproc.batch.rows.row_options import RowOptions
+from mmproc.batch.scratch import DiskDict
 from mmproc.errors import MMProcError, OptionError
 from mmproc.limits import Limits
 from mmproc.media import DecodeOptions, MediaPolicy, choose_pages, count_pages, is_pdf, is_remote, open_source

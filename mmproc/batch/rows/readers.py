@@ -7,21 +7,18 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from mmproc.batch.rows.files import InputFile
-from mmproc.batch.rows.jsonfile import read_json_rows
-from mmproc.batch.rows.kinds import kind_of_content, kind_of_name
-from mmproc.batch.rows.media_fields import is_relative_path, replace_sources
+from mmproc.batch.rows.files import InputFile, open_text
+from mmproc.batch.rows.json_rows import read_json_rows
+from mmproc.batch.rows.kinds import is_relative_path, kind_of_content, kind_of_name, replace_sources
 from mmproc.batch.rows.row import RawRow, ReleasedCells, Unreadable
 from mmproc.batch.rows.row_options import RowOptions
 from mmproc.batch.rows.tables.archives import archive_table
 from mmproc.batch.rows.tables.arrow import arrow_file_table, parquet_table
-from mmproc.batch.rows.tables.columns import is_familiar, plain_name
 from mmproc.batch.rows.tables.csv_file import csv_table
 from mmproc.batch.rows.tables.records import records_table
 from mmproc.batch.rows.tables.rows import TableRows
-from mmproc.batch.rows.tables.table import Table, TableRow
+from mmproc.batch.rows.tables.table import Table, TableRow, is_familiar, plain_name
 from mmproc.batch.rows.tables.xlsx_file import xlsx_table
-from mmproc.batch.rows.text_files import open_text
 from mmproc.errors import BatchError
 from mmproc.limits import Limits
 

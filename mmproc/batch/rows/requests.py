@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from mmproc.batch.rows.ids import ID_FIELDS, as_id
+from mmproc.batch.rows.row import ID_FIELDS, as_id
 from mmproc.errors import RequestError
 from mmproc.processing.examples import (
     CALL_FIELDS,

@@ -11,14 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from mmproc.batch.cells import infer_schema, to_json
-from mmproc.batch.disk_dict import DiskDict
-from mmproc.batch.rows.digest import digest_of
 from mmproc.batch.rows.files import InputFile
-from mmproc.batch.rows.ids import own_id
-from mmproc.batch.rows.kinds import TABLE_KINDS, kind_of_name
-from mmproc.batch.rows.media_fields import media_urls
-from mmproc.batch.rows.row import RawRow, ReleasedRow, Row, Unreadable
+from mmproc.batch.rows.kinds import TABLE_KINDS, kind_of_name, media_urls
+from mmproc.batch.rows.row import RawRow, ReleasedRow, Row, Unreadable, digest_of, own_id
 from mmproc.batch.rows.row_options import RowOptions
+from mmproc.batch.scratch import DiskDict
 from mmproc.processing.examples import MEDIA_FIELDS, without_empty_media
 from mmproc.protocols.openai.responses import Failure
 

@@ -17,7 +17,6 @@ from contextlib import suppress
 from functools import partial
 from typing import IO, Any, NamedTuple, Self
 
-from mmproc.batch.disk_dict import DiskDict
 from mmproc.batch.rows.files import InputFile
 from mmproc.batch.rows.kinds import (
     ARCHIVE_KINDS,
@@ -29,8 +28,8 @@ from mmproc.batch.rows.kinds import (
     name_says_nothing,
 )
 from mmproc.batch.rows.row_options import RowOptions
-from mmproc.batch.rows.tables.columns import plain_name
-from mmproc.batch.rows.tables.table import SAMPLE_ROWS, Table, TableRow
+from mmproc.batch.rows.tables.table import SAMPLE_ROWS, Table, TableRow, plain_name
+from mmproc.batch.scratch import DiskDict
 from mmproc.errors import BatchError, DecodeError, LimitError, MediaError, RequestError, SourceError
 from mmproc.limits import Limits
 from mmproc.media.formats import HEAD_BYTES

@@ -10,12 +10,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from mmproc import checks
-from mmproc.batch.rows.files import InputFile
+from mmproc.batch.rows.files import LONGEST_ROW, TOO_LONG, InputFile, misencoding, numbered_lines, open_text
 from mmproc.batch.rows.kinds import media_kind
 from mmproc.batch.rows.row_options import RowOptions
 from mmproc.batch.rows.tables.sheets import Grid, Header, column_names, filled_rows, find_header
 from mmproc.batch.rows.tables.table import SAMPLE_ROWS, Table, TableRow
-from mmproc.batch.rows.text_files import LONGEST_ROW, TOO_LONG, misencoding, numbered_lines, open_text
 from mmproc.errors import BatchError
 from mmproc.protocols.openai.responses import Failure
 

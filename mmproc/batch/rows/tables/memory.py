@@ -12,8 +12,7 @@ from mmproc.batch.cells import import_arrow
 from mmproc.batch.rows.requests import request_fields
 from mmproc.batch.rows.row import RawRow
 from mmproc.batch.rows.row_options import QUESTION_FIELDS, RowOptions
-from mmproc.batch.rows.tables.arrow import BATCH_ROWS, batches_table
-from mmproc.batch.rows.tables.arrow_cells import decoded_row, decoders
+from mmproc.batch.rows.tables.arrow import BATCH_ROWS, batches_table, decoded_row, decoders
 from mmproc.batch.rows.tables.records import records_table
 from mmproc.batch.rows.tables.table import SAMPLE_ROWS, Table, TableRow
 from mmproc.errors import OptionError

@@ -8,8 +8,7 @@ from typing import Any
 
 from mmproc.batch.rows.requests import RECORD_FIELDS
 from mmproc.batch.rows.row import RawRow
-from mmproc.batch.rows.tables.columns import suspect_columns
-from mmproc.batch.rows.tables.table import SAMPLE_ROWS, Table, TableRow
+from mmproc.batch.rows.tables.table import SAMPLE_ROWS, Table, TableRow, suspect_columns
 from mmproc.errors import RequestError
 from mmproc.processing.examples import (
     ALLOW_TEXT_ONLY,

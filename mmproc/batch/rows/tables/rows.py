@@ -11,14 +11,11 @@ from functools import partial
 from typing import Any
 
 from mmproc.batch.cells import encode_schema, to_json
-from mmproc.batch.rows.digest import digest_of
-from mmproc.batch.rows.ids import as_id, own_id
 from mmproc.batch.rows.kinds import field_for, media_kind
 from mmproc.batch.rows.requests import request_fields
-from mmproc.batch.rows.row import RawRow, ReleasedCells, ReleasedRow
+from mmproc.batch.rows.row import RawRow, ReleasedCells, ReleasedRow, as_id, digest_of, own_id
 from mmproc.batch.rows.row_options import QUESTION_FIELDS, TEMPLATE_FIELD, RowOptions
-from mmproc.batch.rows.tables.columns import choose_columns, name_one, plain_name
-from mmproc.batch.rows.tables.table import Table, TableRow
+from mmproc.batch.rows.tables.table import Table, TableRow, choose_columns, name_one, plain_name
 from mmproc.errors import MMProcError, RequestError, SourceError, located
 from mmproc.processing.examples import (
     ALLOW_TEXT_ONLY,

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from mmproc.batch.rows.kinds import media_kind
-from mmproc.batch.rows.tables.columns import is_familiar, plain_name
+from mmproc.batch.rows.tables.table import is_familiar, plain_name
 from mmproc.errors import BatchError
 
 _HEADER_ROWS = 50  # the header is among this many first rows that are not empty

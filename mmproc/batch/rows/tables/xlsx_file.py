@@ -10,14 +10,19 @@ from zipfile import ZipFile
 
 from mmproc import checks
 from mmproc.batch.rows.files import InputFile
-from mmproc.batch.rows.ids import ID_FIELDS
 from mmproc.batch.rows.kinds import media_kind
+from mmproc.batch.rows.row import ID_FIELDS
 from mmproc.batch.rows.row_options import RowOptions
-from mmproc.batch.rows.tables.columns import is_familiar, plain_name
 from mmproc.batch.rows.tables.sheets import Header, filled_rows, find_header
-from mmproc.batch.rows.tables.table import SAMPLE_ROWS, Table, TableRow
-from mmproc.batch.rows.tables.xlsx_layout import read_layout, workbook_xml
-from mmproc.batch.rows.tables.xlsx_sheet import PICTURE_IN_CELL, Sheet, cell_name, stored_grid
+from mmproc.batch.rows.tables.table import SAMPLE_ROWS, Table, TableRow, is_familiar, plain_name
+from mmproc.batch.rows.tables.xlsx_sheet import (
+    PICTURE_IN_CELL,
+    Sheet,
+    cell_name,
+    read_layout,
+    stored_grid,
+    workbook_xml,
+)
 from mmproc.errors import BatchError, MissingDependencyError, OptionError
 
 _SAY_HIDDEN = "say what to do with hidden rows and sheets: --hidden read or --hidden skip"

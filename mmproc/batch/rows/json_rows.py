@@ -1,4 +1,4 @@
-"""Streams rows that are not one to a line: those of a JSON array, or indented objects one after another.
+"""Streams the rows of a JSON Lines file or a JSON array, however it was saved.
 
 Once such a file's syntax is broken, nothing tells where the next row starts. So any fault refuses it whole.
 """
@@ -10,10 +10,26 @@ import re
 from collections.abc import Iterator
 from typing import Any, NoReturn, TextIO
 
-from mmproc.batch.rows.json_text import COMMENT_MARKS, DECODER, PADDING, describe_fault, unless_misencoded
-from mmproc.batch.rows.row import RawRow
-from mmproc.batch.rows.text_files import LONGEST_ROW, TOO_LONG
+from mmproc.batch.rows.files import LONGEST_ROW, TOO_LONG, InputFile, misencoding, numbered_lines, open_text
+from mmproc.batch.rows.row import RawRow, Unreadable
 from mmproc.errors import BatchError
+
+DECODER = json.JSONDecoder(strict=False)  # lets a typed tab stand in a string
+PADDING = " \t\n\ufeff\x1a\0"  # joined files have a BOM inside, and DOS tools end a file with Ctrl-Z
+COMMENT_MARKS = ("#", "//", "```")
+
+
+def unless_misencoded(value: Any, source: str) -> Any:
+    """`value`, or `Unreadable` if the text that it was parsed from had a byte that is not UTF-8."""
+    cause = misencoding(source)
+    return Unreadable(source, cause) if cause else value
+
+
+def describe_fault(error: Exception) -> str:
+    """Why the decoder failed, without the position."""
+    reason = error.msg.removesuffix(" at") if isinstance(error, json.JSONDecodeError) else error
+    return f"not valid JSON: {reason}"
+
 
 _CHUNK = 2**16
 _LONGEST_LITERAL = 16  # a fault this near the end of what was read may be a literal or an escape cut in two
@@ -118,3 +134,37 @@ def _decode_row(window: _Window) -> Any:
             window.refuse(describe_fault(error))
         else:
             return unless_misencoded(value, window.take_until(end))
+
+
+_HEAD_CHARACTERS = 2**16
+
+
+def read_json_rows(file: InputFile) -> Iterator[RawRow]:
+    """Each row of the file. Its default id is its line, or its place in an array."""
+    with open_text(file) as text:
+        head = text.read(_HEAD_CHARACTERS).strip(PADDING)
+        if "\0" in head and not head.startswith(("{", "[")):
+            raise BatchError(
+                f"{file.label} is a binary file, and not named like a table, an archive or media"
+            )
+        text.seek(0)
+        if starts_like_an_array(head):
+            yield from read_array(text, file.label)
+        else:
+            yield from _read_lines(text, file.label)
+
+
+def _read_lines(text: TextIO, label: str) -> Iterator[RawRow]:
+    for number, line in numbered_lines(text, label):
+        source = line.strip(PADDING).strip().removesuffix(",")
+        if source and not source.startswith(COMMENT_MARKS):
+            yield RawRow(number, str(number), _parse_line(source))
+
+
+def _parse_line(source: str) -> Any:
+    try:
+        return unless_misencoded(DECODER.decode(source), source)
+    except json.JSONDecodeError as error:
+        return Unreadable(source, f"{describe_fault(error)} at column {error.colno}")
+    except (ValueError, RecursionError) as error:  # an integer too long, or nesting too deep
+        return Unreadable(source, describe_fault(error))

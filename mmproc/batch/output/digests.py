@@ -1,4 +1,4 @@
-"""The digest of a job's options, by which a later run knows that it would give the same results.
+"""The digests of a job's options and model, by which a later run knows that it would give the same results.
 
 Users' outputs hold these digests, so the bytes for given options must never change. They are the JSON of
 
@@ -10,12 +10,17 @@ left out when it is empty. So a new option moves no digest until someone sets it
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
+from blake3 import blake3
+
 from mmproc.batch.job_options import JobOptions
-from mmproc.batch.rows.digest import digest_of
+from mmproc.batch.rows.row import digest_of
+from mmproc.checkpoint.files import Checkpoint
 
 # Whether each option shapes a row's result. The others decide how quickly the row is done, or whether it
 # fails, and may differ when a job resumes. Every generation option shapes results.
@@ -96,3 +101,46 @@ def _other_job_options(options: JobOptions) -> dict[str, Any]:
 def _shaping(options: Mapping[str, Any], declared: Mapping[str, bool]) -> dict[str, Any]:
     """Those that are set and shape results. An undeclared one counts, which errs on the safe side."""
     return {name: value for name, value in options.items() if value is not None and declared.get(name, True)}
+
+
+_MODEL_FILE = re.compile(r".*config\.json|(tokenizer|chat_template)\..*|.*\.(safetensors|bin)")
+_OTHER_MODEL_FILE = re.compile(r"(vocab|added_tokens|special_tokens_map|.*\.index)\.json|merges\.txt")
+_HUB_SNAPSHOT = re.compile(r"/snapshots/([0-9a-f]{40}(/.+)?)$")  # a commit, and perhaps a subfolder
+_PROBES, _PROBE_BYTES = 256, 2**14
+
+
+def model_digest(checkpoint: Checkpoint) -> str:
+    """A hub model is known by its commit, and a folder by its contents, wherever it lies.
+
+    An adapter and borrowed processor files count too. Large files are sampled, so a small change may
+    not show here: `provenance.py` finds that, from all of `model_files`.
+    """
+    digest = blake3()
+    for folder in checkpoint.folders:
+        _add_folder(digest, folder)
+    return digest.hexdigest(4)
+
+
+def model_files(checkpoint: Checkpoint) -> list[Path]:
+    """The weights, configs and vocabulary. A hub model has none here, since its commit says it all."""
+    return [
+        path
+        for folder in checkpoint.folders
+        if not _HUB_SNAPSHOT.search(folder.as_posix())
+        for path in sorted(folder.iterdir())
+        if (_MODEL_FILE.fullmatch(path.name) or _OTHER_MODEL_FILE.fullmatch(path.name)) and path.is_file()
+    ]
+
+
+def _add_folder(digest: blake3, folder: Path) -> None:
+    if in_snapshot := _HUB_SNAPSHOT.search(folder.as_posix()):  # its weights may not be downloaded yet
+        digest.update(in_snapshot[1].encode())
+        return
+    for path in sorted(folder.iterdir()):
+        if _MODEL_FILE.fullmatch(path.name) and path.is_file():
+            size = path.stat().st_size
+            digest.update(f"{path.name} {size}".encode(errors="replace"))
+            with path.open("rb") as file:
+                for offset in range(0, size, max(_PROBE_BYTES, size // _PROBES)):
+                    file.seek(offset)
+                    digest.update(file.read(_PROBE_BYTES))
