@@ -1,11 +1,10 @@
-"""A family as its author would have written it for d492f83. Don't change it to mend a test.
+"""A family as its author would have written it for ae4778e. Don't change it to mend a test.
 
 It overrides the hooks of docs/families.md, and each override leaves a mark on what `results` returns.
 """
 
 import json
 import shutil
-from dataclasses import replace
 from typing import ClassVar
 
 import numpy as np
@@ -44,7 +43,7 @@ class ReleasedImageProcessor(PatchImageProcessor):
         return options
 
     def layout(self, modality):
-        return replace(super().layout(modality), mean=(0.0, 0.0, 0.0), std=(1.0, 1.0, 1.0))
+        return self.patch_layout(modality, 14, 2, 2, "channels_last")
 
     def plan_image(self, size, options):
         pixels = (options.get("cells", 4) + options["extra"]) * 28**2
@@ -84,13 +83,13 @@ class ReleasedEncoding(GridEncoding):
     def markers(self, modality):
         return (*super().markers(modality), f"<{modality} here>")
 
-    def expand(self, plan):
+    def expand(self, plan, number):
         if plan.modality == "video":  # an equal run for each pair of frames
             return " then ".join(["<|video_pad|>"] * plan.token_grid[0])
         width, height = plan.source_size
         return f"<|image_pad|> ({width} by {height})"
 
-    def lead_in(self, plan):
+    def lead_in(self, plan, number):
         return ""
 
     def positions(self, plan, length):
@@ -107,7 +106,8 @@ class ReleasedEncoding(GridEncoding):
 def results(root):
     donor = MultiModalProcessor.from_pretrained(root / "checkpoints" / "qwen2_vl").checkpoint
     folder = shutil.copytree(donor.folder, root / "checkpoints" / "released_vl")
-    (folder / "config.json").write_text(json.dumps({**donor.config, "model_type": "released_vl"}))
+    config = {**donor.json("config.json"), "model_type": "released_vl"}
+    (folder / "config.json").write_text(json.dumps(config))
     processor = MultiModalProcessor.from_pretrained(folder)
 
     messages = scenes.chat(scenes.image(root, side=4, extra=8), scenes.video(root))

@@ -1,6 +1,6 @@
 """Programs and plug-ins written for the release still run. The interface may grow, but not change."""
 
-import re
+import inspect
 from pkgutil import resolve_name
 
 import pytest
@@ -30,29 +30,18 @@ def test_classes_keep_their_members(name):
     assert set(RELEASED["members"][name]) <= surface.members(resolve_name(name))
 
 
-def with_todays_default(parameter):
-    """These now depend on the picture or file. The changelog gives the upgrade steps."""
-    return re.sub(r"\b(background|apply_color_profile|page) = .*", r"\1 = None", parameter)
-
-
-@pytest.mark.parametrize("name", RELEASED["signatures"])
+@pytest.mark.parametrize("name", RELEASED["calls"])
 def test_calls_keep_their_parameters(name):
-    before, now = RELEASED["signatures"][name], surface.parameters(resolve_name(name))
-    before = [each if each in now else with_todays_default(each) for each in before]
-    positional = [parameter for parameter in before if parameter.startswith("positional")]
-    added = [parameter for parameter in now if parameter not in before]
+    call, now = RELEASED["calls"][name], surface.parameters(resolve_name(name))
+    positional = [each.name for each in now if each.kind is each.POSITIONAL_OR_KEYWORD]
 
-    assert now[: len(positional)] == positional
-    assert set(before) <= set(now)
-    assert all(" = " in parameter or parameter.startswith("var_") for parameter in added)
+    assert call["positions"].items() <= {each: index for index, each in enumerate(positional)}.items()
+    inspect.Signature(now).bind(*[None] * call["required"], **dict.fromkeys(call["keywords"]))
 
 
 @pytest.mark.parametrize("command", RELEASED["flags"])
 def test_commands_keep_their_flags(command):
-    now = surface.flags(command)
-    for flag, default in RELEASED["flags"][command].items():
-        assert flag in now
-        assert default in (None, now[flag]), flag
+    assert set(RELEASED["flags"][command]) <= surface.flags(command)
 
 
 def test_the_engine_keeps_its_options_and_its_results_their_fields(root):

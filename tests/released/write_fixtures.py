@@ -3,21 +3,18 @@
 Copy tests/released/ into a checkout of that commit, and run `python -m tests.released.write_fixtures`.
 """
 
-import inspect
 import json
-import re
 import shutil
 import tarfile
 import tempfile
 from contextlib import chdir
 from pathlib import Path
-from pkgutil import resolve_name
 
 import numpy as np
 import safetensors.numpy
 from PIL import Image
 
-from tests.released import plugin, scenes, surface
+from tests.released import scenes
 from tests.released.scenes import FIXTURES
 from tests.support.checkpoints import write_files, write_weights
 from tests.support.families import FAMILIES
@@ -31,14 +28,6 @@ ROWS = [
     {"id": "both", "prompt": "Compare.", "image": "media/cat.png", "video": "media/clip.mp4"},
     {"id": "text", "prompt": "Hi"},
 ]
-MODULES = ["batch", "batch.ray_data", "cache", "encodings", "errors", "generation.parsers"]
-MODULES = ["mmproc", *(f"mmproc.{name}" for name in [*MODULES, "image_processors", "models"])]
-COMMANDS = ["generate", "inspect", "batch", "preprocess"]
-COMMANDS += ["cache serve", "cache stats", "cache clear", "cache keygen"]
-RESULTS = {"MediaItem", "ModelInputs", "Summary"}  # users read these, and don't build them
-UNDOCUMENTED = {"check", "check_decode_time", "check_frame_pixels", "check_pixels", "check_host", "locate"}
-UNDOCUMENTED |= {"with_defaults"}
-FAMILY_BASES = {"ImageProcessor", "PatchImageProcessor", "Encoding", "GridEncoding"}
 
 
 def save(name, value):
@@ -103,46 +92,6 @@ def write_jobs(root):
     save("shard_inputs.json", expected)
 
 
-def public_members(cls):
-    """The documented hooks of a family's base class, and any other class's plain names."""
-    own = [base for base in cls.__mro__ if base.__module__.startswith("mmproc")]
-    names = {name for base in own for name in [*vars(base), *inspect.get_annotations(base)]}
-    if cls.__name__ in FAMILY_BASES:
-        page = Path("docs/families.md").read_text(encoding="utf-8").partition("## What to override")[2]
-        names &= {*re.findall(r"`(\w+)`", page), "coordinate_range"}
-    return sorted(name for name in names - UNDOCUMENTED if name == "__call__" or not name.startswith("_"))
-
-
-def read_surface():
-    exports, bases, members, calls = {}, {}, {}, []
-    for module in map(resolve_name, MODULES):
-        defined = [k for k, v in vars(module).items() if getattr(v, "__module__", None) == module.__name__]
-        exports[module.__name__] = sorted(getattr(module, "__all__", defined))
-    paths = {}
-    for module, names in exports.items():
-        for name in names:
-            paths.setdefault(resolve_name(f"{module}:{name}"), f"{module}:{name}")
-    known = paths | {cls: f"builtins:{cls.__name__}" for cls in (Exception, ValueError, ImportError, Warning)}
-    for value, path in paths.items():
-        if path.endswith("Registry"):
-            calls += [f"{path}.{name}" for name in ("register", "get", "model_types")]
-        elif not inspect.isclass(value):
-            calls.append(path)
-        else:
-            bases[path] = [known[base] for base in value.__mro__[1:] if base in known]
-            members[path] = public_members(value)
-            if inspect.isfunction(value.__init__) and value.__name__ not in RESULTS:
-                calls.append(path)
-            calls += [f"{path}.{m}" for m in members[path] if inspect.isroutine(getattr(value, m, None))]
-    return {
-        "exports": exports,
-        "bases": {path: names for path, names in bases.items() if names},
-        "members": {path: names for path, names in members.items() if names},
-        "signatures": {path: surface.parameters(resolve_name(path)) for path in calls},
-        "flags": {command: surface.flags(command) for command in COMMANDS},
-    }
-
-
 if __name__ == "__main__":
     shutil.rmtree(FIXTURES, ignore_errors=True)
     FIXTURES.mkdir()
@@ -153,5 +102,3 @@ if __name__ == "__main__":
         write_jobs(root)
         with scenes.fixed_decoder_versions():
             write_cache(root)
-            save("plugin_results.json", plugin.results(root))
-    save("surface.json", read_surface())
