@@ -1,11 +1,11 @@
-"""One image or video of a prompt, as the processor returns it, and the views that its pixels make up."""
+"""One item of media in a prompt, as the processor returns it, and the views that its pixels make up."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -16,7 +16,8 @@ from mmproc.grounding import BoxFormat, Detection, Shape, find_shapes
 from mmproc.kernel.layout import PatchLayout, Pixels
 
 Ints = NDArray[np.int64]
-Modality = Literal["image", "video"]
+Modality = str
+"""The name of a kind of media, such as "image" or "video". `mmproc.processing.kinds` has the table."""
 TOKEN_TYPES: Mapping[Modality, int] = {"image": 1, "video": 2}
 
 Size = tuple[int, int]
@@ -25,6 +26,11 @@ Grid = tuple[int, int, int]
 """Time, height and width."""
 Box = tuple[float, float, float, float]
 """Left, top, right and bottom, in pixels."""
+
+NO_SIZE: Size = (0, 0)
+"""The size of an item that is not a picture."""
+PLAIN_LAYOUT = PatchLayout(1, 1, 1, (0.0, 0.0, 0.0), (1.0, 1.0, 1.0))
+"""The layout of an item that mmproc neither cuts into patches nor normalises."""
 
 
 class Span(NamedTuple):
@@ -106,7 +112,10 @@ class View:
 
 @dataclass(frozen=True, eq=False)
 class MediaItem:
-    """One image or video of a prompt, resized but still uint8."""
+    """One item of a prompt. An image or a video is resized but still uint8.
+
+    An item that is not a picture has `values` of its plan's shape and type, no `views`, and sizes of (0, 0).
+    """
 
     modality: Modality
     key: str
@@ -156,8 +165,19 @@ class MediaItem:
         return sum(span.length for span in self.spans)
 
     @property
+    def is_picture(self) -> bool:
+        return self.source_size != NO_SIZE
+
+    @property
+    def values(self) -> NDArray[Any]:
+        """What was loaded, of whatever type: the same array as `pixels`."""
+        return self.pixels
+
+    @property
     def views(self) -> tuple[View, ...]:
         """One or more stacks of frames or tiles, in the plan's order. They share `pixels`' memory."""
+        if not self.is_picture:
+            return ()
         if not self.view_plans:
             return (View(self.pixels, self.layout, self.token_grid[1:]),)
         stacks = split_views(self.pixels, self.view_plans)
@@ -201,6 +221,8 @@ class MediaItem:
 
     def _mapping_to_source(self, points: int) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """The scale and the offset on x and y, repeated for each of a row's points."""
+        if not self.is_picture:
+            raise OptionError(f"an item of {self.modality} is not a picture, so it has no coordinates")
         left, top, right, bottom = self.source_box or (0, 0, *self.source_size)
         scale = np.divide((right - left, bottom - top), self.coordinate_range or self.resized_size)
         return np.tile(scale, points), np.tile((left, top), points)

@@ -79,7 +79,7 @@ class ImageProcessor(ABC):
     ) -> MediaOptions:
         """The options to plan an item with, given the modality of every item in the prompt, itself included.
 
-        Override it where an item's plan depends on its company. When an overflow policy drops items, the
+        Override it where an item's plan depends on the others. When an overflow policy drops items, the
         rest are planned again.
         """
         return options

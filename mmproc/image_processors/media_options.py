@@ -58,7 +58,8 @@ def edges(*names: str) -> Check:
     return check
 
 
-def _times(name: str, value: Any) -> tuple[float, ...]:
+def times(name: str, value: Any) -> tuple[float, ...]:
+    """A list of seconds."""
     if not isinstance(value, list | tuple) and np.ndim(value) != 1:
         raise checks.refusal(name, "a list of seconds", value)
     return tuple(checks.number(f"each of {name}", time, most=_LATEST_SECONDS) for time in value)
@@ -74,12 +75,6 @@ SAMPLING: Mapping[str, Check] = {
     "do_sample_frames": checks.flag,
 }
 """The options that choose a video's frames, in every family."""
-
-SOURCE_OPTIONS: Mapping[str, Mapping[str, Check]] = {
-    "image": {"page": checks.integer},
-    "video": {"source_fps": rate, "timestamps": _times},
-}
-"""Options that describe one source, so only a part can carry them."""
 
 
 def main_name(name: str) -> str:

@@ -7,8 +7,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Self
 
+import numpy as np
+from numpy.typing import DTypeLike
+
 from mmproc.frames import Frames
-from mmproc.media_item import Box, Grid, Modality, Size, ViewPlan, plain_facts
+from mmproc.media_item import NO_SIZE, Box, Grid, Modality, Size, ViewPlan, plain_facts
 
 
 @dataclass(frozen=True)
@@ -16,7 +19,7 @@ class ItemPlan:
     """Everything about an item but its pixels. Its token count and cache key follow from this.
 
     The constructor plans one stack of equal frames or tiles. `of_views` plans an item that is shown to the
-    model in several ways, or is cropped or padded.
+    model in several ways, or is cropped or padded. `of_values` plans one that is not a picture.
     """
 
     modality: Modality
@@ -45,6 +48,8 @@ class ItemPlan:
     """The number of placeholder tokens, where it is not the product of `token_grid`."""
     facts: Mapping[str, Any] = field(default_factory=dict, hash=False)
     """See `MediaItem.facts`."""
+    value_type: str | None = None
+    """Set by `of_values`, in NumPy's spelling with the byte order: "<f4". None is for uint8 RGB pixels."""
 
     def __post_init__(self) -> None:
         if self.facts:
@@ -87,6 +92,26 @@ class ItemPlan:
             **fields,
         )
 
+    @classmethod
+    def of_values(
+        cls, modality: Modality, shape: Sequence[int], dtype: DTypeLike, num_tokens: int, **fields: Any
+    ) -> Self:
+        """A plan for one array of this shape and type, such as features, whose tokens lie along time."""
+        grid = (num_tokens, 1, 1)
+        return cls(
+            modality, NO_SIZE, NO_SIZE, tuple(shape), grid, grid, value_type=np.dtype(dtype).str, **fields
+        )
+
+    @property
+    def array_shape(self) -> tuple[int, ...]:
+        """The whole shape of what is loaded."""
+        return (*self.shape, 3) if self.value_type is None else self.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The type of what is loaded."""
+        return np.dtype(self.value_type or np.uint8)
+
     @property
     def num_tokens(self) -> int:
         """How many placeholder tokens the item fills."""
@@ -94,8 +119,8 @@ class ItemPlan:
 
     @property
     def nbytes(self) -> int:
-        """The memory that the item's uint8 pixels take."""
-        return 3 * math.prod(self.shape)
+        """The memory that the loaded item takes."""
+        return math.prod(self.array_shape) * self.dtype.itemsize
 
     @property
     def decode_size(self) -> Size:

@@ -13,11 +13,12 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import time, timedelta
-from typing import Any, NamedTuple
+from typing import Any
 
 from mmproc import checks
 from mmproc.errors import RequestError, located
 from mmproc.inputs import ModelInputs
+from mmproc.processing.kinds import MEDIA_KINDS, Spelling, all_spellings
 from mmproc.processing.spellings import (
     as_fields,
     as_list,
@@ -30,31 +31,8 @@ from mmproc.processing.spellings import (
 Message = dict[str, Any]
 Part = dict[str, Any]
 
-
-class MediaKind(NamedTuple):
-    """How records spell one kind of media."""
-
-    name: str
-    """The type of its parts."""
-    fields: tuple[str, ...]
-    """The record's fields that hold it."""
-    placeholder: str
-    """It takes the place of bare parts of this type, or of tags of this name."""
-    other_types: tuple[str, ...] = ()
-    """What else a message may call its parts."""
-    options: tuple[str, ...] = ()
-    """The record's fields that say which piece of it to read."""
-    list_is_one: bool = False
-    """Whether a list in its first field is one item, as a clip's frames are."""
-
-
-MEDIA_KINDS = (
-    MediaKind("image", ("image", "images"), "image", ("image_url", "input_image")),
-    MediaKind("document", ("document",), "image", ("file", "input_file"), ("pages", "dpi")),
-    MediaKind("video", ("video", "videos"), "video", ("video_url",), ("start_time", "end_time"), True),
-)
-MEDIA_FIELDS = {field: kind.name for kind in MEDIA_KINDS for field in kind.fields}
-OPTION_FIELDS = {option: kind.name for kind in MEDIA_KINDS for option in kind.options}
+MEDIA_FIELDS = {field: spelling.name for spelling in all_spellings() for field in spelling.fields}
+OPTION_FIELDS = {option: spelling.name for spelling in all_spellings() for option in spelling.options}
 CONVERSATION_FIELDS = ("messages", "prompt", "conversations")
 """Where a record has several, the first counts."""
 CALL_FIELDS = ("tools", "chat_template_kwargs", "mm_processor_kwargs")
@@ -62,7 +40,7 @@ UNLEARNT_ROLE = "unlearnt"
 """The role of a `Turn` that is an assistant's, but is only context and gets no labels."""
 ALLOW_TEXT_ONLY = "if text alone is meant, give --allow-text-only (allow_text_only=True)"
 
-_KINDS_BY_TYPE = {name: kind.name for kind in MEDIA_KINDS for name in (kind.name, *kind.other_types)}
+_KINDS_BY_TYPE = {name: spelling.name for spelling in all_spellings() for name in spelling.types}
 _SOURCE_FIELDS = (*_KINDS_BY_TYPE, "url", "path", "base64", "bytes", "uuid")
 _SPEAKERS = {"human": "user", "gpt": "assistant", "observation": "tool"}
 _ANSWERING_ROLES = ("assistant", "bot")
@@ -298,13 +276,14 @@ def _kind_of(part: Part) -> str | None:
 def _place_media(messages: list[Message], record: Mapping[str, Any]) -> None:
     """Put the record's media at their bare parts, else at their tags, else before the first question."""
     unplaced = []
-    for placeholder in dict.fromkeys(kind.placeholder for kind in MEDIA_KINDS):
-        kinds = [kind for kind in MEDIA_KINDS if kind.placeholder == placeholder]
-        fields = [name for kind in kinds for name in kind.fields if name in record]
+    for placeholder, kind in MEDIA_KINDS.items():
+        fields = [name for spelling in kind.spellings for name in spelling.fields if name in record]
         items = [
-            {"type": kind.name, kind.name: source} for kind in kinds for source in _sources(record, kind)
+            {"type": spelling.name, spelling.name: source}
+            for spelling in kind.spellings
+            for source in _sources(record, spelling)
         ]
-        named = " with ".join(map(repr, fields or kinds[0].fields[-1:]))
+        named = " with ".join(map(repr, fields or kind.spellings[0].fields[-1:]))
 
         own = [part for part in _parts(messages) if _kind_of(part) == placeholder]
         bare = [part for part in own if part.keys().isdisjoint(_SOURCE_FIELDS)]
@@ -328,15 +307,15 @@ def _is_llava(record: Mapping[str, Any], placeholder: str) -> bool:
     return has_media and placeholder == "image" and _conversation_field(record) == "conversations"
 
 
-def _sources(record: Mapping[str, Any], kind: MediaKind) -> list[Any]:
-    cells = {name: listed_sources(record.get(name)) for name in kind.fields}
+def _sources(record: Mapping[str, Any], spelling: Spelling) -> list[Any]:
+    cells = {name: listed_sources(record.get(name)) for name in spelling.fields}
     filled = [name for name, cell in cells.items() if not is_empty(cell)]
     if len(filled) > 1 and not isinstance(record.get("prompt"), str):
         raise RequestError(f"beside messages, a record has {filled[1]!r} or {filled[0]!r}, not both")
     sources = []
     for name in filled:
         value = cells[name]
-        is_one = (kind.list_is_one and name == kind.fields[0]) or is_frames_with_metadata(value)
+        is_one = (spelling.list_is_one and name == spelling.fields[0]) or is_frames_with_metadata(value)
         listed = list(value) if holds_objects(value) and not is_one else [value]
         if gaps := [index for index, source in enumerate(listed) if is_empty(source)]:
             raise RequestError(f"{name}[{gaps[0]}] is empty")

@@ -6,29 +6,18 @@ import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import PurePath
-from typing import Any, Literal
+from typing import Any
 
 from mmproc import checks
 from mmproc.checkpoint.tokenizer import is_unicode
 from mmproc.errors import RequestError, located
 from mmproc.inputs import Modality
 from mmproc.processing import spellings
+from mmproc.processing.kinds import MediaKind, all_spellings, kind_named
+from mmproc.processing.kinds.image import DOCUMENT
 from mmproc.processing.spellings import as_fields, described
 
-_KINDS: Mapping[str, Modality | Literal["text", "document"]] = {
-    "text": "text",
-    "input_text": "text",
-    "output_text": "text",
-    "refusal": "text",
-    "image": "image",
-    "image_url": "image",
-    "input_image": "image",
-    "video": "video",
-    "video_url": "video",
-    "document": "document",
-    "file": "document",
-    "input_file": "document",
-}
+_TEXT_TYPES = ("text", "input_text", "output_text", "refusal")
 _VIDEO_EXTENSIONS = (".ts", ".m2ts", ".mts", ".mpg", ".mpeg", ".ogv", ".wmv")
 """The extensions of the containers that `formats.identify` does not know."""
 HINTS = ("cache_control", "prompt_cache_breakpoint", "annotations", "citations", "logprobs")
@@ -37,16 +26,20 @@ HINTS = ("cache_control", "prompt_cache_breakpoint", "annotations", "citations",
 
 @dataclass(frozen=True, eq=False)
 class MediaPart:
-    """One image or video of a request, not opened yet. Parts compare by identity."""
+    """One item of media in a request, not opened yet. Parts compare by identity."""
 
     modality: Modality
     where: str
-    """The part's place in the request, for messages: `messages[0].content[1]`."""
+    """Where the part is in the request, for messages: `messages[0].content[1]`."""
     source: Any = field(repr=False)
     """None if the part has only a uuid."""
     uuid: str | None = None
     options: Mapping[str, Any] = field(default_factory=dict)
     """Not checked yet: which options there are depends on the family."""
+
+    @property
+    def kind(self) -> MediaKind[Any, Any]:
+        return kind_named(self.modality)
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,17 +63,17 @@ def parse_part(part: Any, where: str) -> str | MediaPart:
         if isinstance(part, str):
             return valid_text(part)
         fields = _part_fields(part)
-        spelling = fields.pop("type", next((name for name in _KINDS if name in fields), None))
-        if str(spelling) in ("audio", "audio_url", "input_audio"):
-            raise RequestError(f"mmproc takes no audio, so it cannot read this {spelling!r} part")
-        if not isinstance(spelling, str) or spelling not in _KINDS:
-            raise RequestError(checks.unknown("part type", spelling, _KINDS))
-        kind = _KINDS[spelling]
-        if kind == "text":
+        types = _part_types()
+        spelling = fields.pop("type", next((name for name in types if name in fields), None))
+        if not isinstance(spelling, str) or spelling not in types:
+            if str(spelling) in ("audio", "audio_url", "input_audio"):
+                raise RequestError(f"mmproc takes no audio, so it cannot read this {spelling!r} part")
+            raise RequestError(checks.unknown("part type", spelling, types))
+        if spelling in _TEXT_TYPES:
             return _text("refusal" if spelling == "refusal" else "text", fields)
-        if kind == "document":
+        if spelling in DOCUMENT.types:
             return _document(fields, where)
-        return _media(kind, fields, where)
+        return _media(types[spelling], fields, where)
 
 
 def parse_multimodal_data(data: Any) -> list[MediaPart]:
@@ -92,13 +85,13 @@ def parse_multimodal_data(data: Any) -> list[MediaPart]:
         entries = _entries(given)
         if modality == "audio" and not entries:
             continue
-        if modality not in ("image", "video"):
-            raise RequestError(f"multimodal_data: {checks.unknown('modality', modality, ('image', 'video'))}")
+        with located("multimodal_data"):
+            own_types = kind_named(modality).spellings[0].types
         for index, entry in enumerate(entries):
             where = f"multimodal_data[{modality!r}][{index}]"
             with located(where):
                 fields = _part_fields(entry if isinstance(entry, Mapping) else {modality: entry})
-                if _KINDS.get(str(fields.pop("type", modality))) != modality:
+                if str(fields.pop("type", modality)) not in own_types:
                     raise RequestError(f"this part's type is not {modality}")
                 parts.append(_media(modality, fields, where))
     return parts
@@ -110,6 +103,12 @@ def valid_text(text: Any, name: str = "text") -> str:
     if not is_unicode(text):
         raise RequestError(f"{name} is not valid Unicode: it holds a lone surrogate")
     return text
+
+
+def _part_types() -> dict[str, str]:
+    """Each type that a part may have, and the name that it stands for."""
+    media = {name: spelling.name for spelling in all_spellings() for name in spelling.types}
+    return dict.fromkeys(_TEXT_TYPES, "text") | media
 
 
 def _entries(given: Any) -> list[Any]:
@@ -136,10 +135,8 @@ def _text(name: str, fields: dict[str, Any]) -> str:
 def _media(modality: Modality, fields: dict[str, Any], where: str) -> MediaPart:
     _lift(f"{modality}_url", fields)
     names = (modality, f"{modality}_url", "url", "path", "base64", "bytes")
-    source = _pop_source(fields, names)
-    if modality == "video":
-        source, implied = spellings.video_source(source)
-        fields = implied | fields
+    source, implied = kind_named(modality).read_source(_pop_source(fields, names))
+    fields = implied | fields
     uuid = fields.pop("uuid", None)
     if uuid is not None and not valid_text(uuid, "uuid"):
         raise RequestError("uuid must not be empty")

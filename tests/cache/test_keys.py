@@ -15,7 +15,8 @@ from mmproc import MultiModalProcessor
 from mmproc.cache import MemoryCache
 from mmproc.image_processors import Frames, ItemPlan
 from mmproc.media import DecodeOptions
-from mmproc.processing.items import keys, loader
+from mmproc.processing.items import keys
+from mmproc.processing.kinds import MEDIA_KINDS
 from tests.cache.chats import CAT, CLIP, ROCKET, chat, fingerprint, image, video
 from tests.cache.servers import assert_unchangeable
 from tests.support.checkpoints import NAMES
@@ -25,12 +26,13 @@ from tests.support.media import photo
 @pytest.fixture
 def decodes(monkeypatch):
     """The kind of each item that the processor has decoded."""
-    log, render = [], loader.Loader._render
-    monkeypatch.setattr(
-        loader.Loader,
-        "_render",
-        lambda self, item, *rest: log.append(item.part.modality) or render(self, item, *rest),
-    )
+    log = []
+
+    def logged(name, load):
+        return lambda *arguments: log.append(name) or load(*arguments)
+
+    for name, kind in MEDIA_KINDS.items():
+        monkeypatch.setattr(kind, "load", logged(name, kind.load))
     return log
 
 

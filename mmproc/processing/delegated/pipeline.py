@@ -17,12 +17,13 @@ from mmproc.encodings.base import Arrays
 from mmproc.errors import ContextLengthError, NotNativeError, OptionError
 from mmproc.frames import Clip, Frames
 from mmproc.image_processors import ImageProcessor, ItemPlan, MediaOptions
-from mmproc.image_processors.media_options import SAMPLING, SOURCE_OPTIONS, check_frame_choice
-from mmproc.inputs import TOKEN_TYPES, DelegatedInputs, Ints, Modality, ModelInputs
+from mmproc.image_processors.media_options import SAMPLING, check_frame_choice
+from mmproc.inputs import DelegatedInputs, Ints, Modality, ModelInputs
 from mmproc.kernel.layout import PatchLayout
-from mmproc.media_item import Grid, Size
+from mmproc.media_item import PLAIN_LAYOUT, Grid, Size
 from mmproc.processing.delegated.delegate import Decoded, Delegate, Keywords
 from mmproc.processing.items.opening import Item
+from mmproc.processing.kinds import MEDIA_KINDS, kind_named
 from mmproc.processing.pipeline import Items, Pipeline, Processed
 from mmproc.processing.prompt.overflow import PlannedPrompt, dropped_item, dropped_turns
 from mmproc.processing.prompt.packer import Draft
@@ -34,10 +35,7 @@ _DEFAULT_FPS, _DEFAULT_MAX_FRAMES = 2, 32  # where transformers would take every
 _ONE_TOKEN = (1, 1, 1)
 _OWN_OPTIONS = {
     *SAMPLING,
-    *SOURCE_OPTIONS["image"],
-    *SOURCE_OPTIONS["video"],
-    "dpi",
-    "source_duration",
+    *(name for kind in MEDIA_KINDS.values() for name in kind.source_options),
     "low_detail",
 }
 
@@ -62,7 +60,7 @@ class SourcePixels(ImageProcessor):
         return options
 
     def layout(self, modality: Modality) -> PatchLayout:
-        return PatchLayout(1, 1, 1, (0.0, 0.0, 0.0), (1.0, 1.0, 1.0))
+        return PLAIN_LAYOUT
 
     def plan_image(self, size: Size, options: MediaOptions) -> ItemPlan:
         width, height = _size_for_transformers(size, options)
@@ -187,7 +185,9 @@ class DelegatedPipeline(Pipeline):
         (input_ids,) = arrays["input_ids"]
         token_type_ids = np.zeros_like(input_ids)
         for modality in reversed(self.delegate.markers):  # a token that both modalities use counts as image
-            token_type_ids[input_ids == self.delegate.placeholder_id(modality)] = TOKEN_TYPES[modality]
+            token_type_ids[input_ids == self.delegate.placeholder_id(modality)] = kind_named(
+                modality
+            ).token_type
         position_ids = np.tile(np.arange(len(input_ids)), (3, 1))
         return DelegatedInputs(
             self.model_type, input_ids, token_type_ids, position_ids, arrays=arrays, lists=lists

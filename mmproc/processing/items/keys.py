@@ -87,6 +87,8 @@ def _later_fields(plan: ItemPlan) -> dict[str, object]:
         later["token_count"] = plan.token_count
     if plan.facts:
         later["facts"] = sorted(plan.facts.items())
+    if plan.value_type is not None:
+        later["value_type"] = plan.value_type
     return later
 
 

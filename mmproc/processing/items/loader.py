@@ -1,21 +1,23 @@
-"""Gets pixels for planned items: from the cache, or else by decoding and resizing."""
+"""Gets each planned item's array: from the cache, or else by having its kind decode it."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mmproc.cache import Cache, seal
 from mmproc.errors import LimitError, UuidMissError, located
 from mmproc.image_processors import ImageProcessor, ItemPlan, Pixels
-from mmproc.media import DecodeOptions, ImageReader, VideoReader
-from mmproc.media_item import MediaItem, split_views
+from mmproc.media import DecodeOptions
+from mmproc.media_item import MediaItem
 from mmproc.processing.items.keys import Keys
 from mmproc.processing.items.opening import Item
 from mmproc.processing.items.threads import in_threads
+from mmproc.processing.kinds import kind_named
 from mmproc.processing.parts import MediaPart
 
 Planned = tuple[Item, ItemPlan]
@@ -44,20 +46,20 @@ class Loader:
         self.cache = cache
         self.keys = Keys(model_type, decoding)
         self._family = family
-        self._layouts = {modality: family.layout(modality) for modality in family.options}
+        self._layouts = {modality: kind_named(modality).layout(family) for modality in family.options}
         self._threads = threads
 
     def load_items(self, planned: Sequence[Planned]) -> Loaded:
         """Each item's read-only pixels. Damaged ones are never cached, so that no hit can hide a loss."""
         keys = [self._key(item, plan) for item, plan in planned]
-        pixels = self._cached(keys)
+        pixels = self._cached({key: plan for key, (_, plan) in zip(keys, planned, strict=True)})
         missed = [(key, entry) for key, entry in zip(keys, planned, strict=True) if key not in pixels]
         to_render = {key: (item, plan) for key, (item, plan) in missed if item.reader is not None}
         if uuid_only := [item.part for key, (item, _) in missed if key not in to_render]:
             raise uuid_miss(uuid_only)
         rendered = self._render_all(to_render) if to_render else {}
         losses = {key: item.reader.losses for key, (item, _) in to_render.items() if item.reader is not None}
-        undamaged = {key: array for key, array in rendered.items() if not losses[key]}
+        undamaged = {key: _to_entry(array) for key, array in rendered.items() if not losses[key]}
         if undamaged and self.cache is not None:
             self.cache.put(undamaged)
         pixels |= rendered
@@ -70,22 +72,21 @@ class Loader:
 
     def without_pixels(self, planned: Sequence[Planned]) -> list[MediaPart]:
         """The parts that have neither data to decode nor pixels in the cache."""
-        keys = {item.part: self._key(item, plan) for item, plan in planned if item.reader is None}
-        cached = self._cached(list(keys.values()))
-        return [part for part, key in keys.items() if key not in cached]
+        named = [(item.part, self._key(item, plan), plan) for item, plan in planned if item.reader is None]
+        cached = self._cached({key: plan for _, key, plan in named})
+        return [part for part, key, _ in named if key not in cached]
 
     def _key(self, item: Item, plan: ItemPlan) -> str:
         fingerprint = self._family.fingerprint(plan)
         return self.keys.of_pixels(item.digest(), item.header.decoder, item.header.page, plan, fingerprint)
 
-    def _cached(self, keys: Sequence[str]) -> dict[str, Pixels]:
-        distinct = list(dict.fromkeys(keys))
-        if self.cache is None or not distinct:
+    def _cached(self, plans: Mapping[str, ItemPlan]) -> dict[str, NDArray[Any]]:
+        if self.cache is None or not plans:
             return {}
-        entries = zip(distinct, self.cache.get(distinct), strict=True)
-        return {key: pixels for key, pixels in entries if pixels is not None}
+        entries = zip(plans, self.cache.get(list(plans)), strict=True)
+        return {key: _from_entry(entry, plans[key]) for key, entry in entries if entry is not None}
 
-    def _render_all(self, planned: Mapping[str, Planned]) -> dict[str, Pixels]:
+    def _render_all(self, planned: Mapping[str, Planned]) -> dict[str, NDArray[Any]]:
         """Items share out the threads, and a video spreads its share over its frames."""
         # Results outlive the workers. Taken from this thread's heap, their pages are reused next time.
         pixels = {key: _allocate(item, plan) for key, (item, plan) in planned.items()}
@@ -94,43 +95,12 @@ class Loader:
         def render(key: str) -> None:
             item, plan = planned[key]
             with _working_on(item, plan):
-                self._render(item, plan, pixels[key], self._threads // workers)
+                item.part.kind.load(self._family, item.reader, plan, pixels[key], self._threads // workers)
 
         in_threads(render, planned, workers)
         return {key: seal(array) for key, array in pixels.items()}
 
-    def _render(self, item: Item, plan: ItemPlan, out: Pixels, threads: int) -> None:
-        if isinstance(item.reader, ImageReader):
-            self._render_image(item.reader, plan, out)
-        else:
-            assert item.reader is not None
-            self._render_video(item.reader, plan, out, threads)
-
-    def _render_image(self, reader: ImageReader, plan: ItemPlan, out: Pixels) -> None:
-        image = reader.decode(at_least=plan.decode_size)
-        if plan.views:
-            self._family.render_views(image, plan, [stack[0] for stack in split_views(out, plan.views)])
-        else:
-            self._family.render_image(image, plan, out)
-
-    def _render_video(self, reader: VideoReader, plan: ItemPlan, out: Pixels, threads: int) -> None:
-        """Frames are resized as they arrive, so only a few are ever held at full size."""
-        assert plan.frames is not None
-        times = plan.frames.times
-        stacks = split_views(out, plan.views) if plan.views else []
-
-        def render(numbered_frame: tuple[int, Pixels]) -> None:
-            number, frame = numbered_frame
-            if plan.views:
-                self._family.render_views(frame, plan, [stack[number] for stack in stacks])
-            else:
-                self._family.render_frame(frame, times[number], plan, out[number])
-
-        frames = reader.frames(plan.frames.indices, plan.decode_size, threads)
-        numbers = range(len(stacks[0] if plan.views else out))
-        in_threads(render, zip(numbers, frames, strict=True), threads, ahead=threads + 1)
-
-    def _media_item(self, plan: ItemPlan, key: str, pixels: Pixels) -> MediaItem:
+    def _media_item(self, plan: ItemPlan, key: str, pixels: NDArray[Any]) -> MediaItem:
         return MediaItem(
             modality=plan.modality,
             key=key,
@@ -162,9 +132,19 @@ def uuid_miss(parts: Sequence[MediaPart]) -> UuidMissError:
     return UuidMissError(f"{cause}; send them again with their data: {uuids}", uuids)
 
 
-def _allocate(item: Item, plan: ItemPlan) -> Pixels:
+def _to_entry(array: NDArray[Any]) -> Pixels:
+    """A cache holds bytes. Their type is the plan's, and so is in the key: no tier has to know of it."""
+    return array.view(np.uint8)
+
+
+def _from_entry(entry: Pixels, plan: ItemPlan) -> NDArray[Any]:
+    array = entry.view(plan.dtype)
+    return array if array.flags.aligned else seal(array.copy())  # a small reply lies anywhere in its buffer
+
+
+def _allocate(item: Item, plan: ItemPlan) -> NDArray[Any]:
     with _working_on(item, plan):
-        return np.empty((*plan.shape, 3), np.uint8)
+        return np.empty(plan.array_shape, plan.dtype)
 
 
 @contextmanager

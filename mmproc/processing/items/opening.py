@@ -4,48 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
-from importlib import import_module
+from dataclasses import dataclass
 
-from mmproc.errors import OptionError, located
-from mmproc.image_processors import Clip, MediaOptions, Size
+from mmproc.errors import located
+from mmproc.image_processors import MediaOptions
 from mmproc.limits import Limits
 from mmproc.media import (
     DecodeOptions,
-    ImageReader,
     MediaPolicy,
     Source,
-    Video,
-    VideoReader,
     choose_pages,
     count_pages,
     is_remote,
-    open_image,
-    open_source,
-    open_video,
 )
 from mmproc.media.sources.base import Encoded
-from mmproc.media.sources.files import in_memory_if_small
 from mmproc.processing.items.threads import in_threads
+from mmproc.processing.kinds.base import Reader, SourceHeader
 from mmproc.processing.parts import DocumentPart, MediaPart
 
 _DOWNLOADS_AT_ONCE = 16
-
-
-@dataclass(frozen=True)
-class Header:
-    """What planning and cache keys need to know of a source. No pixel is decoded to learn it."""
-
-    size: Size
-    decoder: str
-    """The decoding library's version, since a disk cache outlives upgrades, and any special treatment."""
-    page: int = 0
-    given_frames: bool = False
-    """The video is a list or array of frames, which are all kept unless an option asks for fewer."""
-    fps_is_source_rate: bool = False
-    """The frames came with no other timing, so the `fps` option is their rate, not one to sample at."""
-    clip: Clip | None = None
-    """The whole video; None for an image."""
 
 
 @dataclass(eq=False)
@@ -54,10 +31,10 @@ class Item:
 
     part: MediaPart
     options: MediaOptions
-    header: Header
+    header: SourceHeader
     known_digest: bytes | None = None
     source: Source | None = None
-    reader: ImageReader | VideoReader | None = None
+    reader: Reader | None = None
 
     def digest(self) -> bytes:
         """A hash of the source's content. It is taken on first use, since counting tokens needs none."""
@@ -100,9 +77,10 @@ class Opener:
         sources = self._open_sources([part for part, _ in parts], stack)
         items = []
         for part, options in parts:
-            read_header = self._open_image if part.modality == "image" else self._open_video
+            source = sources[_identity(part)]
             with located(part.where):
-                items.append(read_header(part, options, sources[_identity(part)]))
+                header, reader = part.kind.open(source, part.source, options, self.decoding, self.limits)
+            items.append(Item(part, options, header, source=source, reader=reader))
         return items
 
     def choose_pages(self, documents: Sequence[DocumentPart], stack: ExitStack) -> list[ChosenPages]:
@@ -120,10 +98,8 @@ class Opener:
         """Each distinct source, once. Local ones come first, so that a wrong path costs no download."""
 
         def open_one(part: MediaPart) -> Source:
-            value = part.source.frames if isinstance(part.source, Video) else part.source
             with located(part.where):
-                source = stack.enter_context(open_source(value, self.policy, self.limits, part.modality))
-                return in_memory_if_small(source) if part.modality == "image" else source
+                return part.kind.find(part.source, self.policy, self.limits, stack)
 
         sources: dict[Hashable, Source] = {}
         remote: dict[Hashable, MediaPart] = {}
@@ -136,37 +112,6 @@ class Opener:
             downloaded = in_threads(open_one, remote.values(), min(len(remote), _DOWNLOADS_AT_ONCE))
             sources.update(zip(remote, downloaded, strict=True))
         return sources
-
-    def _open_image(self, part: MediaPart, options: MediaOptions, source: Source) -> Item:
-        image = open_image(source, self.decoding, self.limits, options.get("page"), options.get("dpi"))
-        header = Header(image.size, _decoder("PIL", image.variant), options.get("page", 0))
-        return Item(part, options, header, source=source, reader=image)
-
-    def _open_video(self, part: MediaPart, options: MediaOptions, source: Source) -> Item:
-        source_fps, times = options.get("source_fps"), options.get("timestamps")
-        if source_fps is None and times is None and isinstance(part.source, Video):
-            times = part.source.timestamps
-        fps_is_source_rate = source.holds_frames and source_fps is None and times is None
-        if fps_is_source_rate:
-            source_fps = options.get("fps")
-        video = open_video(source, self.decoding, self.limits, source_fps, times)
-        clip = Clip(video.times, video.fps, video.duration, video.constant_rate)
-        if (duration := options.get("source_duration")) is not None:
-            if times is None or duration <= clip.times[-1]:
-                raise OptionError("source_duration goes with timestamps, and must be later than the last")
-            clip = replace(clip, fps=len(clip) / duration, duration=duration)
-        header = Header(
-            video.size,
-            decoder=_decoder("PIL" if source.holds_frames else "av", video.variant),
-            given_frames=source.holds_frames,
-            fps_is_source_rate=fps_is_source_rate,
-            clip=clip,
-        )
-        return Item(part, options, header, source=source, reader=video)
-
-
-def _decoder(library: str, variant: str) -> str:
-    return f"{library} {import_module(library).__version__} {variant}".strip()
 
 
 def _identity(part: MediaPart) -> Hashable:

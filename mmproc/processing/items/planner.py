@@ -11,16 +11,15 @@ from typing import Any
 
 from mmproc import checks
 from mmproc.errors import OptionError, RequestError, located
-from mmproc.image_processors import Clip, Frames, ImageProcessor, ItemPlan, MediaOptions, Modality
+from mmproc.image_processors import ImageProcessor, ItemPlan, MediaOptions, Modality
 from mmproc.image_processors.media_options import (
-    SOURCE_OPTIONS,
     checked,
     grouped_by_modality,
     main_name,
-    rate,
 )
 from mmproc.limits import Limits
-from mmproc.processing.items.opening import Header, Item
+from mmproc.processing.items.opening import Item
+from mmproc.processing.kinds import kind_named
 from mmproc.processing.parts import MediaPart
 from mmproc.processing.spellings import as_list
 
@@ -43,9 +42,8 @@ class Planner:
             shared = grouped_by_modality(given)
             scoped = {}
             for modality in tables:
-                scoped[modality] = checks.mapping(
-                    f"{modality}s_kwargs", shared.pop(f"{modality}s_kwargs", None)
-                )
+                group = kind_named(modality).kwargs_group
+                scoped[modality] = checks.mapping(group, shared.pop(group, None))
             known = {name for table in tables.values() for name in table}
             for name in shared:
                 if main_name(name) not in known:
@@ -90,13 +88,7 @@ class Planner:
         where = item.part.where if item.source is None else f"{item.part.where}: {item.source.name}"
         with located(where):
             options = self._family.options_in_prompt(item.part.modality, item.options, modalities)
-            clip = _wanted_clip(item.header, options)
-            if clip is None:
-                plan = self._family.plan_image(item.header.size, options)
-            else:
-                frames = self._choose_frames(clip, item.header, options)
-                self._limits.check("max_frames", len(frames), "too many frames")
-                plan = self._family.plan_video(item.header.size, frames, options)
+            plan = item.part.kind.plan(self._family, item.header, options, self._limits)
             for size in plan.working_sizes:
                 if size != item.header.size:  # its reader checks that, and may draw a page smaller
                     self._limits.check_pixels(*size)
@@ -106,7 +98,7 @@ class Planner:
         """A plan with about `scale` times the tokens of `plan`, for an item in a prompt of `items`."""
         modalities = [other.part.modality for other in items]
         options = self._family.options_in_prompt(item.part.modality, item.options, modalities)
-        return self._family.shrink(plan, scale, _wanted_clip(item.header, options), options)
+        return item.part.kind.shrink(self._family, item.header, options, plan, scale)
 
     def _with_layer(
         self, modality: Modality, general: MediaOptions, given: Mapping[str, Any]
@@ -117,29 +109,12 @@ class Planner:
         return self._family.layered(general, layer)
 
     def _with_own_options(self, general: MediaOptions, part: MediaPart) -> MediaOptions:
-        table = {**self._family.options[part.modality], **SOURCE_OPTIONS[part.modality], "detail": _detail}
-        table["dpi" if part.modality == "image" else "source_duration"] = rate
+        table = {**self._family.options[part.modality], **part.kind.source_options, "detail": _detail}
         own = checked(part.options, table, f"{part.modality} option for this model")
         if own.pop("detail", None) == "low":
             general = self._family.layered(general, self._family.low_detail)
-        # On frames with no other timing, `fps` is their rate. It must not displace an order to sample.
-        is_untimed = _holds_frames(part.source) and own.keys().isdisjoint(SOURCE_OPTIONS[part.modality])
-        is_sampled = "num_frames" in own or "num_frames" in general or general.get("do_sample_frames")
-        if "fps" in own and is_untimed and is_sampled:
-            own["source_fps"] = own.pop("fps")
+        own = part.kind.own_options(own, general, part.source)
         return self._family.layered(general, self._family.settle(part.modality, own))
-
-    def _choose_frames(self, clip: Clip, header: Header, options: MediaOptions) -> Frames:
-        """A file is sampled by default. Frames that the caller gave are all kept unless an option says."""
-        sampling_options = _options_that_sample(clip, header, options)
-        sampled_by_default = bool(sampling_options) or not header.given_frames
-        if not options.get("do_sample_frames", sampled_by_default):
-            if sampling_options:
-                raise OptionError(f"do_sample_frames is false, which contradicts {sampling_options[0]}")
-            return clip.whole()
-        if header.given_frames and sampling_options == ["max_frames"]:
-            options = {**options, "fps": clip.fps}  # so that only the cap thins them, not the default rate
-        return clip.at_steps(self._family.sample(clip, options))
 
 
 def _split_rates(
@@ -159,29 +134,6 @@ def _split_rates(
 
     shared = with_rate(None) if is_scoped else {name: kwargs[name] for name in kwargs if name != "fps"}
     return shared, {video: with_rate(fps) for video, fps in zip(videos, rates, strict=True)}
-
-
-def _wanted_clip(header: Header, options: MediaOptions) -> Clip | None:
-    """The stretch of a video that the options ask for; None for an image."""
-    if header.clip is None:
-        return None
-    return header.clip.between(options.get("start_time"), options.get("end_time"))
-
-
-def _options_that_sample(clip: Clip, header: Header, options: MediaOptions) -> list[str]:
-    """The names of the options that ask for a choice among the clip's frames."""
-    names = []
-    if "fps" in options and not header.fps_is_source_rate:
-        names.append("fps")
-    if "num_frames" in options:
-        names.append("num_frames")
-    if "max_frames" in options and len(clip) > options["max_frames"]:
-        names.append("max_frames")
-    return names
-
-
-def _holds_frames(source: Any) -> bool:
-    return isinstance(source, list | tuple) or hasattr(source, "__array__")
 
 
 def _detail(name: str, value: Any) -> str:

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import json
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from mmproc.errors import CacheDisabledError
-from mmproc.image_processors import Clip, MediaOptions, Pixels
+from mmproc.image_processors import MediaOptions, Pixels
 from mmproc.processing.items.loader import Loader, uuid_miss, uuids_of
-from mmproc.processing.items.opening import Header, Item
+from mmproc.processing.items.opening import Item
 from mmproc.processing.items.planner import Planner
 from mmproc.processing.parts import MediaPart
 
@@ -64,47 +63,19 @@ class Uuids:
                 items.append(replace(sibling, part=part, options=options))
             elif record is not None:
                 items.append(_from_record(record, part, options))
-        return [item for item in items if _agrees_with_header(item)]
+        return [item for item in items if item.part.kind.agrees(item.header, item.options, item.part.options)]
 
     def _key(self, part: MediaPart, options: MediaOptions) -> str:
         return self.loader.keys.of_uuid(part.modality, part.uuid, options.get("dpi"))
 
 
-def _agrees_with_header(item: Item) -> bool:
-    """Whether what the part says of its source, such as its page or frame times, is true of the header."""
-    header, options = item.header, item.options
-    if "pdfium" in header.decoder and "checked" not in header.decoder:  # its stored page may be blank
-        return False
-    if header.clip is None:
-        return bool(options.get("page", header.page) == header.page)
-    stated_fps = options.get("source_fps")
-    if stated_fps is None and header.fps_is_source_rate:
-        stated_fps = item.part.options.get("fps")
-    if stated_fps is not None and not math.isclose(stated_fps, header.clip.fps):
-        return False
-    if options.get("source_duration", header.clip.duration) != header.clip.duration:
-        return False
-    times = np.array(options.get("timestamps", header.clip.times))
-    return times.shape == header.clip.times.shape and np.allclose(times, header.clip.times, rtol=0, atol=1e-6)
-
-
 def _to_record(item: Item) -> Pixels:
-    """A line of JSON, then the frame times as little-endian float64. The record's key carries the version."""
-    header, clip = item.header, item.header.clip
-    reading = [header.decoder, header.page, header.given_frames, header.fps_is_source_rate]
-    timing = None if clip is None else [clip.fps, clip.duration, clip.constant_rate]
-    line = json.dumps([item.digest().hex(), header.size, reading, timing]).encode()
-    times = b"" if clip is None else clip.times.astype("<f8").tobytes()
-    return np.frombuffer(line + b"\n" + times, np.uint8)
+    """A line of JSON with the digest and the kind's values, then its bytes. The key carries the version."""
+    values, tail = item.part.kind.to_record(item.header)
+    return np.frombuffer(json.dumps([item.digest().hex(), *values]).encode() + b"\n" + tail, np.uint8)
 
 
 def _from_record(record: Pixels, part: MediaPart, options: MediaOptions) -> Item:
-    line, _, times = record.tobytes().partition(b"\n")
-    digest, (width, height), reading, timing = json.loads(line)
-    decoder, page, given_frames, fps_is_source_rate = reading
-    clip = None
-    if timing is not None:
-        fps, duration, constant_rate = timing
-        clip = Clip(np.frombuffer(times, "<f8"), fps, duration, constant_rate)
-    header = Header((width, height), decoder, page, given_frames, fps_is_source_rate, clip)
-    return Item(part, options, header, known_digest=bytes.fromhex(digest))
+    line, _, tail = record.tobytes().partition(b"\n")
+    digest, *values = json.loads(line)
+    return Item(part, options, part.kind.from_record((values, tail)), known_digest=bytes.fromhex(digest))

@@ -1,0 +1,82 @@
+"""Images, and the pages of documents."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from typing import Any, ClassVar
+
+from mmproc import checks
+from mmproc.image_processors import ImageProcessor, ItemPlan, MediaOptions
+from mmproc.image_processors.media_options import rate
+from mmproc.kernel.layout import PatchLayout, Pixels
+from mmproc.limits import Limits
+from mmproc.media import DecodeOptions, ImageReader, MediaPolicy, Source, open_image
+from mmproc.media.sources.files import in_memory_if_small
+from mmproc.media_item import Size, split_views
+from mmproc.processing.kinds.base import MediaKind, Record, SourceHeader, Spelling, decoder_text
+
+DOCUMENT = Spelling("document", ("document",), ("file", "input_file"), ("pages", "dpi"))
+
+
+class ImageKind(MediaKind[SourceHeader, ImageReader]):
+    """One picture, which is held in memory whole."""
+
+    name = "image"
+    token_type = 1
+    max_items = 64
+    spellings = (Spelling("image", ("image", "images"), ("image_url", "input_image")), DOCUMENT)
+    kwargs_group = "images_kwargs"
+    source_options: ClassVar[Mapping[str, checks.Check]] = {"page": checks.integer, "dpi": rate}
+
+    def find(self, value: Any, policy: MediaPolicy, limits: Limits, stack: ExitStack) -> Source:
+        return in_memory_if_small(super().find(value, policy, limits, stack))
+
+    def open(
+        self, source: Source, value: Any, options: MediaOptions, decoding: DecodeOptions, limits: Limits
+    ) -> tuple[SourceHeader, ImageReader]:
+        image = open_image(source, decoding, limits, options.get("page"), options.get("dpi"))
+        return SourceHeader(decoder_text("PIL", image.variant), image.size, options.get("page", 0)), image
+
+    def plan(
+        self, family: ImageProcessor, header: SourceHeader, options: MediaOptions, limits: Limits
+    ) -> ItemPlan:
+        return family.plan_image(header.size, options)
+
+    def shrink(
+        self,
+        family: ImageProcessor,
+        header: SourceHeader,
+        options: MediaOptions,
+        plan: ItemPlan,
+        scale: float,
+    ) -> ItemPlan:
+        return family.shrink(plan, scale, None, options)
+
+    def load(
+        self, family: ImageProcessor, reader: ImageReader, plan: ItemPlan, out: Pixels, threads: int
+    ) -> None:
+        image = reader.decode(at_least=plan.decode_size)
+        if plan.views:
+            family.render_views(image, plan, [stack[0] for stack in split_views(out, plan.views)])
+        else:
+            family.render_image(image, plan, out)
+
+    def layout(self, family: ImageProcessor) -> PatchLayout:
+        return family.layout(self.name)
+
+    def pictures(self, reader: ImageReader, plan: ItemPlan, size: Size) -> Iterator[Pixels]:
+        yield reader.decode(at_least=size)
+
+    def to_record(self, header: SourceHeader) -> Record:
+        """Version 1 gave images the layout of a video's record, so the last three values never vary."""
+        return [header.size, [header.decoder, header.page, False, False], None], b""
+
+    def from_record(self, record: Record) -> SourceHeader:
+        ((width, height), (decoder, page, *_), _), _ = record
+        return SourceHeader(decoder, (width, height), page)
+
+    def agrees(self, header: SourceHeader, options: MediaOptions, own: Mapping[str, Any]) -> bool:
+        if "pdfium" in header.decoder and "checked" not in header.decoder:  # its stored page may be blank
+            return False
+        return bool(options.get("page", header.page) == header.page)
