@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from mmproc.interop.training.collator import Collator
     from mmproc.limits import Limits
     from mmproc.media import MediaPolicy, load_image, load_video
-    from mmproc.processing.processor import MultiModalProcessor
+    from mmproc.processor import MultiModalProcessor
     from mmproc.protocols.config.generation_config import GenerationConfig
 
 __all__ = [
@@ -54,7 +54,7 @@ _HOMES = {
     "MediaItem": "inputs",
     "MediaPolicy": "media",
     "ModelInputs": "inputs",
-    "MultiModalProcessor": "processing.processor",
+    "MultiModalProcessor": "processor",
     "load_image": "media",
     "load_video": "media",
 }

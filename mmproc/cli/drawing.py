@@ -13,7 +13,7 @@ from mmproc.errors import OptionError
 from mmproc.kernel.layout import Pixels
 from mmproc.media import load_image
 from mmproc.media_item import MediaItem
-from mmproc.processing.processor import MultiModalProcessor, pipeline_of
+from mmproc.processor import MultiModalProcessor
 from mmproc.protocols.results import GenerationResult
 
 
@@ -30,7 +30,7 @@ class Drawing:
     @classmethod
     def open(cls, path: Path, question: dict[str, Any], processor: MultiModalProcessor) -> Self:
         """Refuses whatever could not be drawn in the end."""
-        if not processor.is_native or not pipeline_of(processor).encoding.box_formats:
+        if not processor.is_native or not processor.encoding.box_formats:
             name = processor.checkpoint.name
             raise OptionError(f"--draw: mmproc knows no format in which {name} writes boxes or points")
         texts = [part for part in question["content"] if part["type"] == "text"]

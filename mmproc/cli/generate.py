@@ -75,7 +75,7 @@ def generate(
     """Answer a prompt about images, videos and documents, streaming to standard output."""
     from mmproc.cli.drawing import Drawing
     from mmproc.generation.decoding.grammar import check_response_format
-    from mmproc.processing.processor import MultiModalProcessor
+    from mmproc.processor import MultiModalProcessor
 
     # All that can be wrong with the request shows before torch and the weights load.
     if (config.num_return_sequences or 1) > 1:

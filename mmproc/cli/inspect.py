@@ -14,8 +14,7 @@ from mmproc.cli.model_flags import Adapter, Lender, fine_tune_options
 from mmproc.errors import NotNativeError, OptionError
 
 if TYPE_CHECKING:
-    from mmproc.processing.parts import MediaPart
-    from mmproc.processing.prompt.packer import Placement
+    from mmproc.processing.request import PlannedItem
 
 app = typer.Typer()
 _TIMES_LISTED = 12
@@ -46,8 +45,7 @@ def inspect(
     limit_mm_per_prompt: flags.LimitMmPerPrompt = None,
 ) -> None:
     """Show each item's sizes, grid, frame times and token cost. Loads no weights."""
-    from mmproc.processing.processor import MultiModalProcessor, pipeline_of
-    from mmproc.processing.request import CallOptions, RawChat
+    from mmproc.processor import MultiModalProcessor
 
     sources = [*(images or ()), *(documents or ()), *(videos or ())]
     if picture and not sources:
@@ -57,51 +55,36 @@ def inspect(
     settings = flags.processor_options(mm_processor_kwargs, limit_mm_per_prompt)
     settings |= fine_tune_options(adapter, lender)
     processor = MultiModalProcessor.from_pretrained(model, cache=False, **settings)
-    pipeline = pipeline_of(processor)
-    chat = RawChat(flags.conversation(prompt, images, videos, system, documents, pages, dpi))
-    options = CallOptions(max_model_len=max_model_len, overflow=overflow)
+    messages = flags.conversation(prompt, images, videos, system, documents, pages, dpi)
+    options: dict[str, Any] = {"max_model_len": max_model_len, "overflow": overflow}
     if picture and not processor.is_native:
-        raise NotNativeError.of("--picture", pipeline.model_type)
-    if picture is None and processor.is_native:
-        draft = pipeline.plan(chat, options)
-        media_tokens = sum(placed.plan.num_tokens for placed in draft.placements)
-    else:
-        inputs, draft = pipeline.process(chat, options)
-        media_tokens = int((inputs.token_type_ids > 0).sum())
+        raise NotNativeError.of("--picture", processor.model_type)
+    plan = processor.plan(messages, **options)
     if picture is not None:
         from mmproc.cli.picture import save_sheet
 
-        save_sheet(inputs.items, picture, sources)
+        save_sheet(processor(messages, **options).items, picture, sources)
     report: dict[str, Any] = {
-        "model_type": pipeline.model_type,
-        "total_tokens": len(draft),
-        "text_tokens": len(draft) - media_tokens,
-        "items": [_describe(placed) for placed in draft.placements],
-        "changes": list(draft.changes),
+        "model_type": processor.model_type,
+        "total_tokens": len(plan),
+        "text_tokens": int((plan.token_type_ids == 0).sum()),
+        "items": [_describe(item) for item in plan.items],
+        "changes": list(plan.changes),
     }
     print(json.dumps(report) if as_json else _lines(report))
 
 
-def _describe(placed: Placement) -> dict[str, Any]:
-    plan = placed.plan
+def _describe(item: PlannedItem) -> dict[str, Any]:
     return {
-        "modality": plan.modality,
-        "source": _source_name(placed.part),
-        "source_size": plan.source_size,
-        "resized_size": plan.resized_size,
-        "grid_thw": plan.grid_thw,
-        "tokens": plan.num_tokens,
-        "fps": None if plan.frames is None else plan.frames.fps,
-        "timestamps": None if plan.frames is None else plan.frames.times,
+        "modality": item.modality,
+        "source": item.source,
+        "source_size": item.source_size,
+        "resized_size": item.resized_size,
+        "grid_thw": item.grid_thw,
+        "tokens": item.num_tokens,
+        "fps": item.fps,
+        "timestamps": item.timestamps,
     }
-
-
-def _source_name(part: MediaPart) -> str:
-    from mmproc.media.sources.urls import printable
-
-    if "page" in part.options:  # its source is then the open document
-        return f"{part.source.name}#page={part.options['page'] + 1}"
-    return printable(part.source)
 
 
 def _lines(report: dict[str, Any]) -> str:

@@ -143,7 +143,7 @@ def serve(
     loading = _processor_options(processor, media)
 
     def load() -> Engine:
-        from mmproc.processing.processor import MultiModalProcessor
+        from mmproc.processor import MultiModalProcessor
 
         loaded = MultiModalProcessor.from_pretrained(model, **loading)
         # A variable that the template does not know would fail every request.

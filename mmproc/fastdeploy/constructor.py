@@ -10,7 +10,7 @@ from mmproc.checkpoint.files import Checkpoint
 from mmproc.errors import OptionError
 
 _PARSERS = ("reasoning_parser_obj", "tool_parser_obj")
-CONSTRUCTOR_OPTIONS = ("enable_processor_cache", "config", *_PARSERS)
+OPTIONS = ("enable_processor_cache", "config", *_PARSERS)
 # FastDeploy's names for groups of the model types that config.json gives.
 _MODEL_TYPES = {
     "qwen_vl": ("qwen2_vl", "qwen2_5_vl"),

@@ -19,45 +19,6 @@ from mmproc.processing.pipeline import Pipeline, Processed
 from mmproc.processing.request import CallOptions, RawChat, RawIds, RawPrompt, RawText
 from mmproc.processing.spellings import as_list
 
-
-def requested_thinking(request: Mapping[str, Any]) -> bool | None:
-    """The request's `enable_thinking`, as a field or a template variable. None if it does not say."""
-    for_template = checks.mapping("chat_template_kwargs", request.get("chat_template_kwargs"))
-    given = [fields.get("enable_thinking") for fields in (request, for_template)]
-    flags = [checks.flag("enable_thinking", value) for value in given if value is not None]
-    return flags[0] if flags else None
-
-
-def logits_processors_args(given: Any, prompt_ids: Sequence[int], tokenizer: Tokenizer) -> dict[str, Any]:
-    """The request's arguments, with the sentence that ends a thought as ids, and the prompt's thought."""
-    arguments = dict(checks.mapping("logits_processors_args", given))
-    if sentence := arguments.pop("think_stop_sentence", None):
-        ids = tokenizer.encode(valid_text(sentence, "think_stop_sentence"))
-        arguments["think_stop_sentence_token_ids"] = ids
-    budget = arguments.get("thinking_budget")
-    if budget is not None and checks.integer("thinking_budget", budget, least=-1) >= 0:
-        arguments |= _thought_in_prompt(prompt_ids, tokenizer)
-    return arguments
-
-
-def _thought_in_prompt(ids: Sequence[int], tokenizer: Tokenizer) -> dict[str, Any]:
-    """Whether the prompt's last thought has begun and ended. Its tokens do not count toward the budget."""
-    opener, closer = tokenizer.token_id("<think>"), tokenizer.token_id("</think>")
-    if opener is None or closer is None:
-        raise OptionError("thinking_budget needs a model with the tokens <think> and </think>")
-    tags = [token for token in ids if token in (opener, closer)]
-    started = opener in tags
-    state: dict[str, Any] = {
-        "think_prompt_checked": True,
-        "think_prompt_started": started,
-        "think_prompt_ended": started and tags[-1] == closer,
-        "think_prompt_tokens_after_start": 0,
-    }
-    if started:
-        state["think_prompt_last_token_id"] = ids[-1]
-    return state
-
-
 # A raw prompt or ids go through no template, so these could not be honoured with them.
 _TEMPLATE_FIELDS = ("continue_final_message", "chat_template", "tools", "functions", "documents")
 _UNSUPPORTED_FIELDS = ("suffix", "truncate_prompt_tokens", "prompt_embeds", "media_io_kwargs")
@@ -119,6 +80,9 @@ class RequestProcessor:
             raise OptionError("append_completion_tokens takes a result's multimodal_inputs, or ModelInputs")
         return arrays.with_tokens(inputs, ids, self._encoding)
 
+    def grid_tokens(self, grid_thw: Any) -> int | list[int]:
+        return arrays.grid_tokens(self._pipeline.family, grid_thw)
+
     def _process_keeping_question(self, prompt: RawPrompt, options: CallOptions) -> Processed:
         """With no overflow policy, only what the model has already answered may be cut."""
         try:
@@ -137,7 +101,7 @@ class RequestProcessor:
         if question is prompt and not len(options.completion):
             return False
         try:
-            self._pipeline.plan(question, replace(options, completion=options.completion[:0]))
+            self._pipeline.draft(question, replace(options, completion=options.completion[:0]))
         except ContextLengthError:
             return False
         return True
@@ -211,6 +175,44 @@ class RequestProcessor:
             chat_template=source,
         )
         return chat, thinks
+
+
+def requested_thinking(request: Mapping[str, Any]) -> bool | None:
+    """The request's `enable_thinking`, as a field or a template variable. None if it does not say."""
+    for_template = checks.mapping("chat_template_kwargs", request.get("chat_template_kwargs"))
+    given = [fields.get("enable_thinking") for fields in (request, for_template)]
+    flags = [checks.flag("enable_thinking", value) for value in given if value is not None]
+    return flags[0] if flags else None
+
+
+def logits_processors_args(given: Any, prompt_ids: Sequence[int], tokenizer: Tokenizer) -> dict[str, Any]:
+    """The request's arguments, with the sentence that ends a thought as ids, and the prompt's thought."""
+    arguments = dict(checks.mapping("logits_processors_args", given))
+    if sentence := arguments.pop("think_stop_sentence", None):
+        ids = tokenizer.encode(valid_text(sentence, "think_stop_sentence"))
+        arguments["think_stop_sentence_token_ids"] = ids
+    budget = arguments.get("thinking_budget")
+    if budget is not None and checks.integer("thinking_budget", budget, least=-1) >= 0:
+        arguments |= _thought_in_prompt(prompt_ids, tokenizer)
+    return arguments
+
+
+def _thought_in_prompt(ids: Sequence[int], tokenizer: Tokenizer) -> dict[str, Any]:
+    """Whether the prompt's last thought has begun and ended. Its tokens do not count toward the budget."""
+    opener, closer = tokenizer.token_id("<think>"), tokenizer.token_id("</think>")
+    if opener is None or closer is None:
+        raise OptionError("thinking_budget needs a model with the tokens <think> and </think>")
+    tags = [token for token in ids if token in (opener, closer)]
+    started = opener in tags
+    state: dict[str, Any] = {
+        "think_prompt_checked": True,
+        "think_prompt_started": started,
+        "think_prompt_ended": started and tags[-1] == closer,
+        "think_prompt_tokens_after_start": 0,
+    }
+    if started:
+        state["think_prompt_last_token_id"] = ids[-1]
+    return state
 
 
 def _without_final_answer(prompt: RawPrompt) -> RawPrompt:

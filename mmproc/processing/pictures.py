@@ -9,11 +9,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 
-from mmproc import checks
 from mmproc.errors import ContextLengthError, NotNativeError, RequestError, located
 from mmproc.frames import Clip, Frames
 from mmproc.image_processors import ItemPlan, Pixels, Size
@@ -23,11 +21,8 @@ from mmproc.processing.items.opening import Item
 from mmproc.processing.messages import Message
 from mmproc.processing.parts import MediaPart
 from mmproc.processing.pipeline import Pipeline
-from mmproc.processing.processor import MultiModalProcessor, pipeline_of
 from mmproc.processing.prompt.parser import ChatPrompt
 from mmproc.processing.request import CallOptions, RawChat
-
-_CALL_OPTIONS = ("mm_processor_kwargs", "max_model_len", "overflow")
 
 
 @dataclass(frozen=True)
@@ -66,41 +61,35 @@ class PicturedChat:
     """As in `ModelInputs`."""
 
 
-def with_pictures(processor: MultiModalProcessor, messages: Any, **options: Any) -> PicturedChat:
-    """Read a conversation's media. `options` are those of `processor.count_tokens`."""
-    checks.known_names(options, checks.keywords(MultiModalProcessor.count_tokens))
-    raw = RawChat(messages, **{name: value for name, value in options.items() if name not in _CALL_OPTIONS})
-    call_options = CallOptions(**{name: value for name, value in options.items() if name in _CALL_OPTIONS})
-    pipeline = pipeline_of(processor)
-    if not processor.is_native and call_options.overflow != "error":
-        raise NotNativeError.of(
-            f"overflow={call_options.overflow!r} for another processor", pipeline.model_type
-        )
+def with_pictures(pipeline: Pipeline, raw: RawChat, options: CallOptions) -> PicturedChat:
+    """Parse and plan a conversation as ever, and read its media."""
+    if not pipeline.is_native and options.overflow != "error":
+        raise NotNativeError.of(f"overflow={options.overflow!r} for another processor", pipeline.model_type)
     with ExitStack() as open_sources:
-        planned, items = pipeline.parse_and_plan(raw, call_options, open_sources, remember_uuids=True)
+        planned, items = pipeline.parse_and_plan(raw, options, open_sources, remember_uuids=True)
         prompt, draft = planned.prompt, planned.draft
         assert isinstance(prompt, ChatPrompt)
-        if len(draft) < len(planned.uncut):
+        if planned.is_truncated:
             raise ContextLengthError(
                 f"the prompt's {len(planned.uncut):,} tokens do not fit, and overflow='truncate' cannot cut "
                 "a prompt that another processor lays out; try 'shrink' or 'drop_turns'"
             )
-        company = [items[placed.part] for placed in draft.placements]
+        prompt_items = [items[placed.part] for placed in draft.placements]
         pictures = {
-            placed.part: _pictures(pipeline, items[placed.part], placed.plan, company)
+            placed.part: _pictures(pipeline, items[placed.part], placed.plan, prompt_items)
             for placed in draft.placements
         }
     # Without a family, only transformers' processor knows how many tokens an item has.
-    num_tokens = len(draft) if processor.is_native else processor.count_tokens(messages, **options)
-    if pictures and not processor.is_native:  # the draft has one token for each
+    num_tokens = len(draft) if pipeline.is_native else len(pipeline.draft(raw, options))
+    if pictures and not pipeline.is_native:  # the draft has one token for each
         share = (num_tokens - len(draft)) // len(pictures) + 1
         pictures = {part: replace(each, num_tokens=share) for part, each in pictures.items()}
     losses = [f"{part.where}: {loss}" for part, each in pictures.items() for loss in each.losses]
     return PicturedChat(prompt.messages, prompt.text, pictures, num_tokens, (*draft.changes, *losses))
 
 
-def _pictures(pipeline: Pipeline, item: Item, plan: ItemPlan, company: Sequence[Item]) -> Pictures:
-    width, height = size = _size_to_send(pipeline, item, plan, company)
+def _pictures(pipeline: Pipeline, item: Item, plan: ItemPlan, prompt_items: Sequence[Item]) -> Pictures:
+    width, height = size = _size_to_send(pipeline, item, plan, prompt_items)
     count = 1 if plan.frames is None else len(plan.frames)
     is_what_the_model_sees = plan.shape == (count, height, width) and not plan.stamped
     if is_what_the_model_sees:  # so the cache may have it
@@ -113,9 +102,9 @@ def _pictures(pipeline: Pipeline, item: Item, plan: ItemPlan, company: Sequence[
     )
 
 
-def _size_to_send(pipeline: Pipeline, item: Item, plan: ItemPlan, company: Sequence[Item]) -> Size:
+def _size_to_send(pipeline: Pipeline, item: Item, plan: ItemPlan, prompt_items: Sequence[Item]) -> Size:
     """The planned size, unless a picture of that size would get other tiles or tokens than the source."""
-    modalities = [other.part.modality for other in company]
+    modalities = [other.part.modality for other in prompt_items]
     for size in (plan.decode_size, plan.source_size):
         again = pipeline.planner.plan_item(replace(item, header=replace(item.header, size=size)), modalities)
         if (again.shape, again.grid_thw, again.num_tokens) == (plan.shape, plan.grid_thw, plan.num_tokens):

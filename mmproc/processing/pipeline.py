@@ -6,23 +6,23 @@ import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from mmproc.encodings import Encoding
 from mmproc.grounding import shared_range
 from mmproc.image_processors import ImageProcessor, ItemPlan
-from mmproc.inputs import ModelInputs
+from mmproc.inputs import ModelInputs, Span
 from mmproc.limits import Limits
 from mmproc.processing.items.loader import Loaded, Loader
 from mmproc.processing.items.opening import Item, Opener
 from mmproc.processing.items.planner import OptionsByModality, Planner
 from mmproc.processing.items.uuids import Uuids
 from mmproc.processing.parts import MediaPart
-from mmproc.processing.prompt.overflow import Fitter, PlannedPrompt, lost_question, without_hopeless_text
+from mmproc.processing.prompt.overflow import Fitter, PlannedPrompt, lost_question, without_overlong_text
 from mmproc.processing.prompt.packer import Draft, Packer, Plans
 from mmproc.processing.prompt.parser import ChatPrompt, PromptForm, PromptParser
 from mmproc.processing.prompt.turns import TurnFinder
-from mmproc.processing.request import CallOptions, RawPrompt
+from mmproc.processing.request import CallOptions, Plan, PlannedItem, RawPrompt
 
 Items = Mapping[MediaPart, Item]
 
@@ -37,6 +37,8 @@ class Processed(NamedTuple):
 @dataclass(frozen=True)
 class Pipeline:
     """One checkpoint's parts, and the order in which a request goes through them."""
+
+    is_native: ClassVar[bool] = True
 
     model_type: str
     encoding: Encoding
@@ -59,8 +61,19 @@ class Pipeline:
             loaded = self.loader.load_items([(items[placed.part], placed.plan) for placed in placements])
         return Processed(self._pack(planned, loaded, options), planned.draft)
 
-    def plan(self, raw: RawPrompt, options: CallOptions) -> Draft:
-        """What `process` would pack. It decodes nothing, and stores nothing."""
+    def plan(self, raw: RawPrompt, options: CallOptions) -> Plan:
+        """What `process` would return, but for the pixels. It decodes nothing, and stores nothing."""
+        with ExitStack() as open_sources:
+            planned, items = self.parse_and_plan(raw, options, open_sources, remember_uuids=False)
+        draft, tokens = planned.draft, self._tokens(planned, options)
+        described = tuple(
+            _planned_item(items[placed.part], placed.plan, draft.spans(placed)) for placed in draft.placements
+        )
+        nbytes = tokens.nbytes + sum(item.nbytes for item in described)
+        return Plan(tokens.input_ids, tokens.token_type_ids, described, tokens.changes, tokens.turns, nbytes)
+
+    def draft(self, raw: RawPrompt, options: CallOptions) -> Draft:
+        """The plan's tokens, with each run of placeholders still one token."""
         with ExitStack() as open_sources:
             planned, _ = self.parse_and_plan(raw, options, open_sources, remember_uuids=False)
         return planned.draft
@@ -69,7 +82,7 @@ class Pipeline:
         self, raw: RawPrompt, options: CallOptions, stack: ExitStack, *, remember_uuids: bool
     ) -> tuple[PlannedPrompt, Items]:
         """The first two steps. The items' sources stay open for as long as `stack` lasts."""
-        prompt, early_changes = without_hopeless_text(self.parser.parse(raw, stack), options)
+        prompt, early_changes = without_overlong_text(self.parser.parse(raw, stack), options)
         items = self._read_headers(prompt.parts, options, stack, remember_uuids=remember_uuids)
         planned = self._plan(prompt, items, options)
         changes = [*early_changes, *planned.draft.changes]
@@ -104,11 +117,10 @@ class Pipeline:
         self.limits.check("max_decoded_bytes", decoded_bytes, "too many bytes of decoded pixels")
         return planned
 
-    def _pack(self, planned: PlannedPrompt, loaded: Loaded, options: CallOptions) -> ModelInputs:
+    def _tokens(self, planned: PlannedPrompt, options: CallOptions) -> ModelInputs:
+        """The result without its items."""
         draft = planned.draft
         input_ids, token_type_ids, position_ids = self.packer.arrays(draft)
-        placed_media = zip(loaded.items, draft.placements, strict=True)
-        formats = self.encoding.box_formats
         turns = None
         if options.return_turns and isinstance(planned.prompt, ChatPrompt):
             turns = self.turn_finder.find(planned.prompt, planned.uncut, len(draft))
@@ -117,19 +129,41 @@ class Pipeline:
             input_ids=input_ids,
             token_type_ids=token_type_ids,
             position_ids=position_ids,
-            items=tuple(
-                replace(
-                    item,
-                    spans=draft.spans(placed),
-                    box_formats=formats,
-                    coordinate_range=shared_range(formats) or item.coordinate_range,
-                )
-                for item, placed in placed_media
-            ),
             token_extras=self.encoding.token_extras(input_ids, token_type_ids),
-            changes=(*draft.changes, *loaded.losses),
+            changes=draft.changes,
             turns=turns,
         )
+
+    def _pack(self, planned: PlannedPrompt, loaded: Loaded, options: CallOptions) -> ModelInputs:
+        draft, formats = planned.draft, self.encoding.box_formats
+        items = tuple(
+            replace(
+                item,
+                spans=draft.spans(placed),
+                box_formats=formats,
+                coordinate_range=shared_range(formats) or item.coordinate_range,
+            )
+            for item, placed in zip(loaded.items, draft.placements, strict=True)
+        )
+        return replace(self._tokens(planned, options), items=items, changes=(*draft.changes, *loaded.losses))
+
+
+def _planned_item(item: Item, plan: ItemPlan, spans: tuple[Span, ...]) -> PlannedItem:
+    source = None if item.source is None else item.source.name
+    if source is not None and "page" in item.part.options:
+        source += f"#page={item.part.options['page'] + 1}"
+    return PlannedItem(
+        modality=plan.modality,
+        where=item.part.where,
+        source=source,
+        spans=spans,
+        source_size=plan.source_size,
+        resized_size=plan.resized_size,
+        grid_thw=plan.grid_thw,
+        timestamps=None if plan.frames is None else plan.frames.times,
+        fps=None if plan.frames is None else plan.frames.fps,
+        nbytes=plan.nbytes,
+    )
 
 
 @dataclass(frozen=True)

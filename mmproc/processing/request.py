@@ -1,4 +1,4 @@
-"""A request as the caller gave it: a prompt in one of three forms, and the options of the call."""
+"""A request as the caller gave it, and the plan that says what it would come to."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ import numpy as np
 
 from mmproc import checks
 from mmproc.errors import OptionError
-from mmproc.inputs import Ints
+from mmproc.inputs import Ints, Modality, Span, Turn
+from mmproc.media_item import Grid, Size
 from mmproc.processing.parts import MediaPart
 
 Overflow = Literal["error", "shrink", "drop_turns", "truncate"]
@@ -65,3 +66,46 @@ class CallOptions:
         checks.flag("return_turns", self.return_turns)
         if self.max_model_len is not None:
             object.__setattr__(self, "max_model_len", checks.count("max_model_len", self.max_model_len))
+
+
+@dataclass(frozen=True)
+class PlannedItem:
+    """A `MediaItem` before it is decoded. The fields that both have are equal."""
+
+    modality: Modality
+    where: str
+    """Its part in the request, such as "messages[0].content[1]"."""
+    source: str | None
+    """A name for its source that is safe to print. None for a uuid that came with no data."""
+    spans: tuple[Span, ...]
+    source_size: Size
+    resized_size: Size
+    grid_thw: Grid
+    timestamps: tuple[float, ...] | None
+    fps: float | None
+    nbytes: int
+    """The memory that its resized pixels will take."""
+
+    @property
+    def num_tokens(self) -> int:
+        """How many placeholder tokens the item fills."""
+        return sum(span.length for span in self.spans)
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """`ModelInputs` before any item is decoded. The fields that both have are equal."""
+
+    input_ids: Ints = field(repr=False)
+    """(N,)"""
+    token_type_ids: Ints = field(repr=False)
+    """(N,)"""
+    items: tuple[PlannedItem, ...]
+    changes: tuple[str, ...]
+    """What the overflow policy changed. What a damaged file lacks shows only when it is decoded."""
+    turns: tuple[Turn, ...] | None = field(repr=False)
+    nbytes: int
+    """The memory that the call's result will hold."""
+
+    def __len__(self) -> int:
+        return len(self.input_ids)

@@ -10,7 +10,7 @@ from mmproc import checks
 from mmproc.errors import LimitError, RequestError
 from mmproc.inputs import ModelInputs
 from mmproc.processing.messages import media_parts, parse_messages
-from mmproc.processing.processor import MultiModalProcessor, pipeline_of
+from mmproc.processor import MultiModalProcessor
 from mmproc.protocols.config.room import prompt_limit
 from mmproc.protocols.openai.requests import ChatRequest, parse_chat_request
 from mmproc.server.errors import HttpError
@@ -81,7 +81,7 @@ class Intake:
         return request
 
     def _refuse_uuids(self, request: ChatRequest) -> None:
-        for part in media_parts(parse_messages(request.messages, pipeline_of(self._processor).limits)):
+        for part in media_parts(parse_messages(request.messages, self._processor.limits)):
             if part.uuid is not None:
                 raise RequestError(
                     f"{part.where}: this server takes no uuid, since any client could then use or replace "

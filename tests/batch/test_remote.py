@@ -27,7 +27,6 @@ from mmproc.batch.answer.remote.options import RemoteOptions, key_variable
 from mmproc.batch.job_options import JobOptions
 from mmproc.batch.prepare.preparing import Preparer
 from mmproc.errors import BatchError, ContextLengthError, OptionError, OptionWarning, RequestError
-from mmproc.processing.pictures import with_pictures
 from mmproc.protocols.config.fields import TYPES
 from mmproc.protocols.openai.responses import Failure
 from tests.anymodel.strangers import shared
@@ -230,7 +229,7 @@ def test_a_long_prompt_is_shrunk_or_loses_turns_but_is_not_cut(model):
 
 def test_a_model_with_no_family_is_sent_its_pictures_as_they_are():
     messages = chat("Why?", photo(90, 60))
-    chat_with_pictures = with_pictures(shared("video_llama_3"), messages)
+    chat_with_pictures = shared("video_llama_3").with_pictures(messages)
     (pictures,) = chat_with_pictures.pictures.values()
     assert np.array_equal(pictures.pixels, [photo(90, 60)])
     assert chat_with_pictures.num_tokens == len(shared("video_llama_3")(messages))

@@ -19,7 +19,7 @@ from mmproc.batch.failures import cut_failure
 from mmproc.batch.job_options import JobOptions
 from mmproc.batch.prepare.preparing import Prepared, Preparer, RowPacker
 from mmproc.errors import DeviceError
-from mmproc.processing.processor import MultiModalProcessor
+from mmproc.processor import MultiModalProcessor
 from mmproc.protocols.config.fields import json_schema
 from mmproc.protocols.config.generation_config import GenerationConfig
 from mmproc.protocols.openai.responses import ChatCompletion, Failure

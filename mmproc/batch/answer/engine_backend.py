@@ -8,7 +8,7 @@ from typing import Any
 from mmproc.batch.answer.answering import Backend, Outcome
 from mmproc.batch.prepare.preparing import Prepared
 from mmproc.errors import DeviceError
-from mmproc.processing.processor import MultiModalProcessor
+from mmproc.processor import MultiModalProcessor
 from mmproc.protocols.openai.responses import Failure, chat_completion
 
 

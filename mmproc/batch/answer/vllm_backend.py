@@ -23,8 +23,7 @@ from mmproc.interop.vllm.handoff import warn_of_ordinary_route, why_engine_unche
 from mmproc.interop.vllm.launch import as_our_errors, start_engine, stop_engine
 from mmproc.interop.vllm.ordinary import PicturePrompt
 from mmproc.interop.vllm.sampling import refuse_lacking
-from mmproc.processing.pictures import with_pictures
-from mmproc.processing.processor import MultiModalProcessor
+from mmproc.processor import MultiModalProcessor
 from mmproc.protocols.config.generation_config import GenerationConfig, checkpoint_defaults, resolve
 from mmproc.protocols.openai.requests import ChatRequest
 from mmproc.protocols.openai.responses import Failure, chat_completion
@@ -45,7 +44,7 @@ class PicturePacker:
     def __call__(
         self, request: ChatRequest, config: GenerationConfig, call_options: Mapping[str, Any]
     ) -> Prepared:
-        chat = with_pictures(self.processor, request.messages, **call_options)
+        chat = self.processor.with_pictures(request.messages, **call_options)
         if self.missing_adapter and chat.pictures:
             raise pictures_refused(self.missing_adapter)
         prompt = PicturePrompt.of(chat, self.processor.tokenizer)

@@ -20,7 +20,7 @@ from mmproc.inputs import ModelInputs
 from mmproc.media import Source, is_remote, open_source
 from mmproc.processing.examples import with_unlearnt_turns
 from mmproc.processing.messages import has_answer
-from mmproc.processing.processor import MultiModalProcessor
+from mmproc.processor import MultiModalProcessor
 from mmproc.protocols.config.generation_config import GenerationConfig
 from mmproc.protocols.config.room import context_limit, prompt_limit
 from mmproc.protocols.openai.requests import ChatRequest

@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 
 from mmproc.checkpoint.template import read_template
-from mmproc.processing.processor import MultiModalProcessor, pipeline_of
+from mmproc.processor import MultiModalProcessor
 
 # The names under which a tokenizer's config lists control tokens: `eos_token`, `boi_token`, `video_token`...
 _CONTROL_NAMES = re.compile(r"^(pad|unk|sep|cls|mask|[be]o[saiv])_token$|image|img|video|vision|audio")
@@ -19,7 +19,7 @@ def control_tokens(processor: MultiModalProcessor) -> dict[int, str]:
 
     Any other special token is content, be it the family's or one that a fine-tune added.
     """
-    tokenizer, encoding = processor.tokenizer, pipeline_of(processor).encoding
+    tokenizer, encoding = processor.tokenizer, processor.encoding
     template = read_template(processor.checkpoint) or ""
     parsers = [parser for parser in (encoding.reasoning_parser, encoding.tool_parser) if parser]
     known = {

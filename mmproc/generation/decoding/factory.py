@@ -12,7 +12,7 @@ from mmproc.generation.decoding.prompt import PromptTable
 from mmproc.generation.decoding.sequence import Sequence
 from mmproc.generation.decoding.thought import Thought, opens_thought
 from mmproc.generation.parsers import ReasoningParser, ToolCallParser
-from mmproc.processing.processor import MultiModalProcessor
+from mmproc.processor import MultiModalProcessor
 from mmproc.protocols.config.settings import RequestSettings
 
 

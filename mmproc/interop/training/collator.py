@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import tempfile
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -31,12 +30,12 @@ from mmproc.interop.training.labels import (
 from mmproc.processing.examples import Conversation, read_example, with_unlearnt_turns
 from mmproc.processing.items.threads import in_threads
 from mmproc.processing.messages import answer_indices
-from mmproc.processing.processor import MultiModalProcessor, pipeline_of
 from mmproc.processing.prompt.overflow import truncated, was_truncated
 from mmproc.processing.request import POLICIES, Overflow
+from mmproc.processor import MultiModalProcessor
 
 
-def native_processor(processor: Any) -> MultiModalProcessor:
+def _native_processor(processor: Any) -> MultiModalProcessor:
     """The processor itself, or one with the present tokenizer, template and settings of transformers' one."""
     ours = processor if isinstance(processor, MultiModalProcessor) else _from_transformers(processor)
     if not ours.is_native:
@@ -91,9 +90,8 @@ class Collator:
         self._max_length = None if max_length is None else checks.count("max_length", max_length)
         self._policies = _policies(overflow)
         self._allow_text_only = checks.flag("allow_text_only", allow_text_only)
-        self._processor = native_processor(processor)
-        pipeline = pipeline_of(self._processor)
-        self._family, self._encoding = pipeline.model_type, pipeline.encoding
+        self._processor = _native_processor(processor)
+        self._family, self._encoding = self._processor.model_type, self._processor.encoding
 
         checkpoint, tokenizer = self._processor.checkpoint, self._processor.tokenizer
         if self._packing and (obstacle := self._encoding.packing_obstacle(checkpoint)):
@@ -124,7 +122,7 @@ class Collator:
             inputs = self._fitted(example, last)
             labels = labels_of(inputs, self._labels, last)
             if (labels == IGNORED).all():
-                self._report_no_labels(inputs, last)
+                self._refuse_no_labels(inputs, last)
         return Example(inputs, labels)
 
     def _last_answer_of_ready(self, inputs: ModelInputs) -> int | None:
@@ -136,17 +134,19 @@ class Collator:
             )
         return last_answer(inputs)
 
-    def _report_no_labels(self, inputs: ModelInputs, last: int | None) -> None:
-        """Alone in a batch, such an example has a loss of NaN. Only "truncate" was asked to risk that."""
+    def _refuse_no_labels(self, inputs: ModelInputs, last: int | None) -> None:
+        """Such an example teaches nothing, and alone in a batch it has a loss of NaN."""
         if was_truncated(inputs.changes):
-            warnings.warn("truncation left an example nothing to learn; raise max_length", stacklevel=1)
-        elif last is None:
-            raise RequestError(f"labels={self._labels!r} needs an assistant message, and there is none")
-        else:
-            raise RequestError(
-                f"labels={self._labels!r} finds nothing to learn: the answer in messages[{last}] is empty, "
-                "marked not to be learnt, or a broken call; filter such examples out"
+            raise ContextLengthError(
+                f"truncation to {len(inputs)} tokens left nothing to learn; raise max_length, filter such "
+                "examples out, or try overflow='shrink' or 'drop_turns' first"
             )
+        if last is None:
+            raise RequestError(f"labels={self._labels!r} needs an assistant message, and there is none")
+        raise RequestError(
+            f"labels={self._labels!r} finds nothing to learn: the answer in messages[{last}] is empty, "
+            "marked not to be learnt, or a broken call; filter such examples out"
+        )
 
     def _fitted(self, example: Conversation | ModelInputs, last: int | None) -> ModelInputs:
         """The example's tokens, under the first policy that brings them within `max_length`."""

@@ -18,7 +18,7 @@ from mmproc.generation.decoding.sequence import Choice, Sequence
 from mmproc.generation.decoding.thought import opens_thought
 from mmproc.inputs import ModelInputs
 from mmproc.interop.vllm.sampling import sampling_params
-from mmproc.processing.processor import MultiModalProcessor, pipeline_of
+from mmproc.processor import MultiModalProcessor
 from mmproc.protocols.config.generation_config import GenerationConfig, checkpoint_defaults, resolve
 from mmproc.protocols.config.room import answer_limit
 from mmproc.protocols.config.settings import RequestSettings
@@ -40,7 +40,7 @@ class Interpreter:
     """Stands between one checkpoint's generation options and results, and one vLLM engine's."""
 
     def __init__(self, processor: MultiModalProcessor, vllm_config: Any) -> None:
-        tokenizer, encoding = processor.tokenizer, pipeline_of(processor).encoding
+        tokenizer, encoding = processor.tokenizer, processor.encoding
         self._tokenizer = tokenizer
         self._eos_ids = processor.eos_token_ids
         self._defaults = checkpoint_defaults(processor.checkpoint, tokenizer)

@@ -11,8 +11,7 @@ from mmproc.errors import OptionError, OptionWarning, RequestError
 from mmproc.inputs import ModelInputs, require_family
 from mmproc.interop.vllm.checked import why_unchecked
 from mmproc.interop.vllm.ordinary import PicturePrompt
-from mmproc.processing.pictures import with_pictures
-from mmproc.processing.processor import Messages, MultiModalProcessor
+from mmproc.processor import Messages, MultiModalProcessor
 from mmproc.registry import family_name
 
 
@@ -45,7 +44,7 @@ class Handoff:
         elif self.is_direct:
             prompt = self._direct(self._processor(conversation, **options))
         else:
-            chat = with_pictures(self._processor, conversation, **options)
+            chat = self._processor.with_pictures(conversation, **options)
             prompt = PicturePrompt.of(chat, self._processor.tokenizer).processed(self._engine.renderer)
         return {**prompt, "multi_modal_data": _NotForGenerate()}
 

@@ -20,77 +20,14 @@ from mmproc.processing.prompt.parser import ChatPrompt, IdsPrompt, PromptForm, T
 from mmproc.processing.request import CallOptions
 
 _TRUNCATED = "truncated the prompt"
-
-
-def truncated(length: int, new_length: int) -> str:
-    return f"{_TRUNCATED} from {length:,} to {new_length:,} tokens"
-
-
-def was_truncated(changes: Sequence[str]) -> bool:
-    return any(change.startswith(_TRUNCATED) for change in changes)
-
-
-def dropped_turns(count: int, length: int, unit: Literal["tokens", "characters"]) -> str:
-    return f"dropped the {count} oldest turn(s), of {length:,} {unit}"
-
-
-def dropped_item(part: MediaPart) -> str:
-    return f"dropped the {part.modality} at {part.where}"
-
-
+# Sizes to shrink to: 4,096 steps from 1e-7 of the tokens to all of them, so each step adds 0.4%.
 _FULL_STEP = 4096
 _SMALLEST_SCALE = 1e-7
-
-
-class SizeChoices:
-    """An item's possible plans, by step: step 0 is its smallest, and the scale grows geometrically to 1."""
-
-    def __init__(
-        self, full: ItemPlan, at_scale: Callable[[float], ItemPlan], cost_of: Callable[[ItemPlan], int]
-    ) -> None:
-        self._at_scale = at_scale
-        self._cost_of = cost_of
-        self._plans = {_FULL_STEP: full}
-        self._costs: dict[int, int] = {}
-
-    def plan(self, step: int) -> ItemPlan:
-        if step not in self._plans:
-            self._plans[step] = self._at_scale(_SMALLEST_SCALE ** (1 - step / _FULL_STEP))
-        return self._plans[step]
-
-    def cost(self, step: int = _FULL_STEP) -> int:
-        """The tokens that the item takes at this step, with its text."""
-        if step not in self._costs:
-            self._costs[step] = self._cost_of(self.plan(step))
-        return self._costs[step]
-
-    def largest_within(self, tokens: int) -> int:
-        """The highest step that bisection finds to cost at most `tokens`, or else step 0."""
-        if self.cost() <= tokens:
-            return _FULL_STEP
-        return max(bisect_right(range(_FULL_STEP), tokens, key=self.cost) - 1, 0)
-
-
-def share_budget(items: Sequence[SizeChoices], budget: int) -> list[ItemPlan]:
-    """Each item gets up to the same number of tokens. The remainder goes first to those with least."""
-
-    def total_cost(cap: int) -> int:
-        return sum(item.cost(item.largest_within(cap)) for item in items)
-
-    cap = bisect_right(range(max(budget, 0) + 1), budget, key=total_cost) - 1
-    steps = [item.largest_within(cap) for item in items]
-    costs = [item.cost(step) for item, step in zip(items, steps, strict=True)]
-    for index in sorted(range(len(items)), key=lambda index: costs[index]):
-        allowance = costs[index] + budget - sum(costs)
-        step = items[index].largest_within(allowance)
-        cost = items[index].cost(step)
-        if costs[index] < cost <= allowance:
-            steps[index], costs[index] = step, cost
-    return [item.plan(step) for item, step in zip(items, steps, strict=True)]
-
-
 _ITEMS_NAMED = 12
 _SIZES_ARE_FIXED = "prompt_token_ids fixes each item's size"
+# Shorter text is simply tokenised: it may well fit, and if not, the error can give exact counts.
+_SUSPECT_CHARACTERS = 100_000
+_SUSPECT_CHARACTERS_PER_TOKEN = 6
 
 
 class PlannedPrompt(NamedTuple):
@@ -101,6 +38,7 @@ class PlannedPrompt(NamedTuple):
     draft: Draft
     uncut: Draft
     """The draft of all of `prompt`. Only after truncation does it go on beyond `draft`."""
+    is_truncated: bool = False
 
 
 class Replanner(Protocol):
@@ -221,7 +159,7 @@ class Fitter:
             draft = self._cut(uncut, len(draft.placements))
         change = truncated(len(original), len(draft))
         draft = replace(draft, changes=(change, *_item_changes(original, draft)))
-        return PlannedPrompt(self.prompt, draft, uncut)
+        return PlannedPrompt(self.prompt, draft, uncut, is_truncated=True)
 
     def _cut(self, draft: Draft, max_items: int) -> Draft:
         """The longest beginning of the draft that fits, splits no item, and has at most `max_items`."""
@@ -253,35 +191,54 @@ class Fitter:
         return ContextLengthError(f"{message}; {reason}" if reason else message)
 
 
-def _item_changes(before: Draft, after: Draft, verb: str = "resized") -> tuple[str, ...]:
-    """A sentence for each item that was dropped or has another plan."""
-    new_plans = {placed.part: placed.plan for placed in after.placements}
-    changes = []
-    for placed in before.placements:
-        plan = new_plans.get(placed.part)
-        if plan is None:
-            changes.append(dropped_item(placed.part))
-        elif plan != placed.plan:
-            changes.append(f"{verb} {placed.part.where} from {_describe(placed.plan)} to {_describe(plan)}")
-    return tuple(changes)
+class SizeChoices:
+    """An item's possible plans, by step: step 0 is its smallest, and the scale grows geometrically to 1."""
+
+    def __init__(
+        self, full: ItemPlan, at_scale: Callable[[float], ItemPlan], cost_of: Callable[[ItemPlan], int]
+    ) -> None:
+        self._at_scale = at_scale
+        self._cost_of = cost_of
+        self._plans = {_FULL_STEP: full}
+        self._costs: dict[int, int] = {}
+
+    def plan(self, step: int) -> ItemPlan:
+        if step not in self._plans:
+            self._plans[step] = self._at_scale(_SMALLEST_SCALE ** (1 - step / _FULL_STEP))
+        return self._plans[step]
+
+    def cost(self, step: int = _FULL_STEP) -> int:
+        """The tokens that the item takes at this step, with its text."""
+        if step not in self._costs:
+            self._costs[step] = self._cost_of(self.plan(step))
+        return self._costs[step]
+
+    def largest_within(self, tokens: int) -> int:
+        """The highest step that bisection finds to cost at most `tokens`, or else step 0."""
+        if self.cost() <= tokens:
+            return _FULL_STEP
+        return max(bisect_right(range(_FULL_STEP), tokens, key=self.cost) - 1, 0)
 
 
-def _name(placed: Placement) -> str:
-    return f"the {placed.plan.modality} at {placed.part.where}"
+def share_budget(items: Sequence[SizeChoices], budget: int) -> list[ItemPlan]:
+    """Each item gets up to the same number of tokens. The remainder goes first to those with least."""
+
+    def total_cost(cap: int) -> int:
+        return sum(item.cost(item.largest_within(cap)) for item in items)
+
+    cap = bisect_right(range(max(budget, 0) + 1), budget, key=total_cost) - 1
+    steps = [item.largest_within(cap) for item in items]
+    costs = [item.cost(step) for item, step in zip(items, steps, strict=True)]
+    for index in sorted(range(len(items)), key=lambda index: costs[index]):
+        allowance = costs[index] + budget - sum(costs)
+        step = items[index].largest_within(allowance)
+        cost = items[index].cost(step)
+        if costs[index] < cost <= allowance:
+            steps[index], costs[index] = step, cost
+    return [item.plan(step) for item, step in zip(items, steps, strict=True)]
 
 
-def _describe(plan: ItemPlan) -> str:
-    frames = "" if plan.frames is None else f"{len(plan.frames)} frames of "
-    width, height = plan.resized_size
-    return f"{frames}{width}×{height} ({plan.num_tokens:,} tokens)"
-
-
-# Shorter text is simply tokenised: it may well fit, and if not, the error can give exact counts.
-_SUSPECT_CHARACTERS = 100_000
-_SUSPECT_CHARACTERS_PER_TOKEN = 6
-
-
-def without_hopeless_text(prompt: PromptForm, options: CallOptions) -> tuple[PromptForm, tuple[str, ...]]:
+def without_overlong_text(prompt: PromptForm, options: CallOptions) -> tuple[PromptForm, tuple[str, ...]]:
     """The prompt less what the overflow policy is sure to remove, and sentences that say what went.
 
     What is left may still be too long. The policy then finishes the work, with exact counts.
@@ -333,14 +290,10 @@ def _beginning(prompt: TextPrompt, length: int) -> TextPrompt:
     return replace(prompt, text=text, parts=parts)
 
 
-def _dropped_items(before: TextPrompt, after: TextPrompt) -> list[str]:
-    return [dropped_item(part) for part in before.parts if part not in after.parts]
-
-
 def lost_question(planned: PlannedPrompt) -> str | None:
     """A sentence if the cut reached the last user message's text, or its media where it has no text."""
-    prompt, draft, uncut = planned
-    if draft is uncut:
+    prompt, draft = planned.prompt, planned.draft
+    if not planned.is_truncated:
         return None
     if not isinstance(prompt, ChatPrompt):
         return "truncation removed the end of the prompt, where its question is likely to be"
@@ -364,3 +317,47 @@ def _is_text_cut(planned: PlannedPrompt, prompt: ChatPrompt, index: int) -> bool
         return True
     plans = {placed.part: placed.plan for placed in planned.uncut.placements}
     return len(prompt.packer.draft(through_question, prompt.parts, plans).ids) > len(planned.draft.ids)
+
+
+def truncated(length: int, new_length: int) -> str:
+    """A shard's only record of a truncation is this sentence, so its first three words are fixed."""
+    return f"{_TRUNCATED} from {length:,} to {new_length:,} tokens"
+
+
+def was_truncated(changes: Sequence[str]) -> bool:
+    return any(change.startswith(_TRUNCATED) for change in changes)
+
+
+def dropped_turns(count: int, length: int, unit: Literal["tokens", "characters"]) -> str:
+    return f"dropped the {count} oldest turn(s), of {length:,} {unit}"
+
+
+def dropped_item(part: MediaPart) -> str:
+    return f"dropped the {part.modality} at {part.where}"
+
+
+def _item_changes(before: Draft, after: Draft, verb: str = "resized") -> tuple[str, ...]:
+    """A sentence for each item that was dropped or has another plan."""
+    new_plans = {placed.part: placed.plan for placed in after.placements}
+    changes = []
+    for placed in before.placements:
+        plan = new_plans.get(placed.part)
+        if plan is None:
+            changes.append(dropped_item(placed.part))
+        elif plan != placed.plan:
+            changes.append(f"{verb} {placed.part.where} from {_describe(placed.plan)} to {_describe(plan)}")
+    return tuple(changes)
+
+
+def _name(placed: Placement) -> str:
+    return f"the {placed.plan.modality} at {placed.part.where}"
+
+
+def _describe(plan: ItemPlan) -> str:
+    frames = "" if plan.frames is None else f"{len(plan.frames)} frames of "
+    width, height = plan.resized_size
+    return f"{frames}{width}×{height} ({plan.num_tokens:,} tokens)"
+
+
+def _dropped_items(before: TextPrompt, after: TextPrompt) -> list[str]:
+    return [dropped_item(part) for part in before.parts if part not in after.parts]

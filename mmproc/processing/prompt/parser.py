@@ -24,6 +24,11 @@ from mmproc.processing.prompt.packer import Draft, Packer, Plans, draft_from_ids
 from mmproc.processing.request import RawChat, RawPrompt, RawText
 from mmproc.processing.spellings import plain_data
 
+_Contents = Mapping[MediaPart, Sequence[MediaPart]]
+"""For each document part, what its file holds: pages, or one video."""
+_DOWNLOADS_AT_ONCE = 16
+_KEYWORDS_OF_A_CHAT = ("add_generation_prompt", "continue_final_message", "chat_template")
+
 
 @dataclass(frozen=True, eq=False)
 class IdsPrompt:
@@ -61,7 +66,7 @@ class ChatPrompt(TextPrompt):
     given: Sequence[Message]
     """In the request's order and roles."""
     messages: Sequence[Message]
-    """As the template got them: see `turn_order`."""
+    """As the template got them: see `rewrites`."""
     variables: Mapping[str, Any]
     continued: str | None = None
     """The field of the final message that the model is to go on writing. The text stops at its end."""
@@ -125,25 +130,7 @@ class ChatPrompt(TextPrompt):
                 )
 
 
-def _text_to_continue(
-    renderer: ChatRenderer, messages: Sequence[Message], variables: Mapping[str, Any], field: str
-) -> str:
-    final = messages[-1]
-    if field == "content" and final.parts and isinstance(final.parts[-1], MediaPart):
-        raise RequestError(f"{final.where}: continue_final_message needs a message that ends in text")
-    text = renderer.render_through(messages, variables, -1, field)
-    if text is None:
-        raise RequestError(f"{final.where}: the chat template writes no {field} of this message to continue")
-    return text
-
-
 PromptForm = IdsPrompt | TextPrompt | ChatPrompt
-
-
-_Contents = Mapping[MediaPart, Sequence[MediaPart]]
-"""For each document part, what its file holds: pages, or one video."""
-_DOWNLOADS_AT_ONCE = 16
-_KEYWORDS_OF_A_CHAT = ("add_generation_prompt", "continue_final_message", "chat_template")
 
 
 @dataclass(frozen=True)
@@ -241,6 +228,18 @@ class PromptParser:
         for part in parts:
             if part.modality not in self.packer.placeholder_ids:
                 raise RequestError(f"{part.where}: this model does not take {part.modality}")
+
+
+def _text_to_continue(
+    renderer: ChatRenderer, messages: Sequence[Message], variables: Mapping[str, Any], field: str
+) -> str:
+    final = messages[-1]
+    if field == "content" and final.parts and isinstance(final.parts[-1], MediaPart):
+        raise RequestError(f"{final.where}: continue_final_message needs a message that ends in text")
+    text = renderer.render_through(messages, variables, -1, field)
+    if text is None:
+        raise RequestError(f"{final.where}: the chat template writes no {field} of this message to continue")
+    return text
 
 
 def _as_held(part: DocumentPart, source: Source) -> MediaPart:

@@ -1,4 +1,4 @@
-"""Rearranges a conversation for a template that is stricter about the order of roles than chat APIs are.
+"""Rewrites a conversation's turns and tool calls for a template that is stricter than chat APIs are.
 
 No text is lost, and an answer keeps its own turn, so that its labels are right.
 """

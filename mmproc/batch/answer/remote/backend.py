@@ -22,7 +22,7 @@ from mmproc.batch.prepare.preparing import Prepared, RowPacker
 from mmproc.errors import OptionError, OptionWarning
 from mmproc.generation.decoding.controls import control_tokens
 from mmproc.media.sources.transfer import THREAD_NAME
-from mmproc.processing.processor import MultiModalProcessor
+from mmproc.processor import MultiModalProcessor
 from mmproc.protocols.openai.responses import ChatCompletion, Failure
 
 _STEP_SECONDS = 0.02  # after this, the job may have another row to add

@@ -11,8 +11,8 @@ from mmproc.batch.answer.remote.replies import check_schemas
 from mmproc.batch.job_options import JobOptions
 from mmproc.batch.prepare.preparing import Packed, Prepared
 from mmproc.errors import OptionError
-from mmproc.processing.pictures import PicturedChat, with_pictures
-from mmproc.processing.processor import MultiModalProcessor, pipeline_of
+from mmproc.processing.pictures import PicturedChat
+from mmproc.processor import MultiModalProcessor
 from mmproc.protocols.config.generation_config import GenerationConfig, checkpoint_defaults, resolve
 from mmproc.protocols.config.room import answer_limit, context_limit
 from mmproc.protocols.openai.requests import THOUGHT_TOKENS, ChatRequest
@@ -67,8 +67,8 @@ class BodyPacker:
         _refuse_unsendable(config, request.reasoning_effort)
         check_schemas(config)
         resolved = resolve(config, self._defaults)
-        chat = with_pictures(self._processor, request.messages, **call_options)
-        encoding = pipeline_of(self._processor).encoding if self._processor.is_native else None
+        chat = self._processor.with_pictures(request.messages, **call_options)
+        encoding = self._processor.encoding if self._processor.is_native else None
         has_video = any(pictures.frames for pictures in chat.pictures.values())
 
         fields = {
