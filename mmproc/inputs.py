@@ -47,6 +47,8 @@ class ModelInputs:
     """What the overflow policy changed to make the prompt fit, and what damaged files lacked."""
     turns: tuple[Turn, ...] | None = field(default=None, repr=False)
     """Each message's tokens, in prompt order. None unless the call had `return_turns=True`."""
+    is_truncated: bool = field(default=False, repr=False, kw_only=True)
+    """Whether `overflow="truncate"` cut the prompt's end."""
 
     def __post_init__(self) -> None:
         shapes = [array.shape for array in (self.input_ids, self.token_type_ids, *self.token_extras.values())]

@@ -132,6 +132,7 @@ class Pipeline:
             token_extras=self.encoding.token_extras(input_ids, token_type_ids),
             changes=draft.changes,
             turns=turns,
+            is_truncated=planned.is_truncated,
         )
 
     def _pack(self, planned: PlannedPrompt, loaded: Loaded, options: CallOptions) -> ModelInputs:

@@ -30,7 +30,7 @@ from mmproc.interop.training.labels import (
 from mmproc.processing.examples import Conversation, read_example, with_unlearnt_turns
 from mmproc.processing.items.threads import in_threads
 from mmproc.processing.messages import answer_indices
-from mmproc.processing.prompt.overflow import truncated, was_truncated
+from mmproc.processing.prompt.overflow import truncated
 from mmproc.processing.request import POLICIES, Overflow
 from mmproc.processor import MultiModalProcessor
 
@@ -127,7 +127,7 @@ class Collator:
 
     def _last_answer_of_ready(self, inputs: ModelInputs) -> int | None:
         require_family(inputs, self._family)
-        if self._labels == "last" and was_truncated(inputs.changes):
+        if self._labels == "last" and inputs.is_truncated:
             raise RequestError(
                 "these ready inputs were truncated, so their last answer may be gone; for labels='last', "
                 "preprocess them whole and give the collator max_length"
@@ -136,7 +136,7 @@ class Collator:
 
     def _refuse_no_labels(self, inputs: ModelInputs, last: int | None) -> None:
         """Such an example teaches nothing, and alone in a batch it has a loss of NaN."""
-        if was_truncated(inputs.changes):
+        if inputs.is_truncated:
             raise ContextLengthError(
                 f"truncation to {len(inputs)} tokens left nothing to learn; raise max_length, filter such "
                 "examples out, or try overflow='shrink' or 'drop_turns' first"
@@ -201,7 +201,7 @@ def _ready_within(inputs: ModelInputs, policy: Policy, max_length: int) -> Model
             f"preprocess them with max_model_len={max_length + 1} and an overflow policy"
         )
     change = truncated(len(inputs), max_length)
-    return replace(beginning(inputs, max_length), changes=(change, *inputs.changes))
+    return replace(beginning(inputs, max_length), changes=(change, *inputs.changes), is_truncated=True)
 
 
 def _items_end(inputs: ModelInputs) -> int:

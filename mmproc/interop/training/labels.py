@@ -11,7 +11,6 @@ import numpy as np
 from mmproc.errors import RequestError
 from mmproc.inputs import Ints, ModelInputs
 from mmproc.processing.examples import UNLEARNT_ROLE
-from mmproc.processing.prompt.overflow import was_truncated
 
 Labels = Literal["assistant", "last", "all"]
 LABELS = get_args(Labels)
@@ -53,7 +52,7 @@ def with_closed_answer(
 
     A model that is trained without that token forgets how to stop.
     """
-    if not inputs.turns or inputs.turns[-1].role != "assistant" or was_truncated(inputs.changes):
+    if not inputs.turns or inputs.turns[-1].role != "assistant" or inputs.is_truncated:
         return inputs
     *earlier, last = inputs.turns
     if inputs.input_ids[last.end - 1] in eos_token_ids:

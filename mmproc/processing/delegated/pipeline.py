@@ -28,7 +28,7 @@ from mmproc.processing.pipeline import Items, Pipeline, Processed
 from mmproc.processing.prompt.overflow import PlannedPrompt, dropped_item, dropped_turns
 from mmproc.processing.prompt.packer import Draft
 from mmproc.processing.prompt.parser import ChatPrompt, PromptForm, TextPrompt
-from mmproc.processing.request import CallOptions, RawPrompt
+from mmproc.processing.request import CallOptions, Plan, RawPrompt
 
 _LOW_DETAIL_SIDE = 512
 _DEFAULT_FPS, _DEFAULT_MAX_FRAMES = 2, 32  # where transformers would take every frame
@@ -145,6 +145,8 @@ def _size_for_transformers(size: Size, options: MediaOptions) -> Size:
 class DelegatedPipeline(Pipeline):
     """An item's cost is known only once transformers has processed it, so a prompt is fitted afterwards."""
 
+    is_native: ClassVar[bool] = False
+
     delegate: Delegate
 
     def process(self, raw: RawPrompt, options: CallOptions) -> Processed:
@@ -171,8 +173,12 @@ class DelegatedPipeline(Pipeline):
         inputs = replace(inputs, changes=(*planned.draft.changes, *inputs.changes, *loaded.losses))
         return Processed(inputs, Draft(None, inputs.input_ids, (), inputs.changes))
 
-    def plan(self, raw: RawPrompt, options: CallOptions) -> Draft:
-        """The final tokens, with no placements. Unlike a native family's plan, it decodes the media."""
+    def plan(self, raw: RawPrompt, options: CallOptions) -> Plan:
+        """Unlike a native family's plan, it decodes the media. Like the result, it has no items."""
+        inputs, _ = self.process(raw, options)
+        return Plan(inputs.input_ids, inputs.token_type_ids, (), inputs.changes, None, inputs.nbytes)
+
+    def draft(self, raw: RawPrompt, options: CallOptions) -> Draft:
         return self.process(raw, options).draft
 
     def _plan(self, prompt: PromptForm, items: Items, options: CallOptions) -> PlannedPrompt:

@@ -19,7 +19,6 @@ from mmproc.processing.prompt.packer import Draft, Packer, Placement, Plans
 from mmproc.processing.prompt.parser import ChatPrompt, IdsPrompt, PromptForm, TextPrompt
 from mmproc.processing.request import CallOptions
 
-_TRUNCATED = "truncated the prompt"
 # Sizes to shrink to: 4,096 steps from 1e-7 of the tokens to all of them, so each step adds 0.4%.
 _FULL_STEP = 4096
 _SMALLEST_SCALE = 1e-7
@@ -321,11 +320,7 @@ def _is_text_cut(planned: PlannedPrompt, prompt: ChatPrompt, index: int) -> bool
 
 def truncated(length: int, new_length: int) -> str:
     """A shard's only record of a truncation is this sentence, so its first three words are fixed."""
-    return f"{_TRUNCATED} from {length:,} to {new_length:,} tokens"
-
-
-def was_truncated(changes: Sequence[str]) -> bool:
-    return any(change.startswith(_TRUNCATED) for change in changes)
+    return f"truncated the prompt from {length:,} to {new_length:,} tokens"
 
 
 def dropped_turns(count: int, length: int, unit: Literal["tokens", "characters"]) -> str:
