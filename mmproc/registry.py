@@ -2,22 +2,95 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import traceback
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import cache, cached_property
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
+from importlib.machinery import PathFinder
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeVar
 
 from mmproc.checkpoint.files import Checkpoint
 from mmproc.errors import CheckpointError, OptionError
-from mmproc.families.conversions import CONVERSIONS_BY_ARCHITECTURE
-from mmproc.families.table import FAMILIES
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
 T = TypeVar("T")
+
+
+class Family(NamedTuple):
+    """A row of families/table.py: a folder, a class from each of its files, and its names elsewhere."""
+
+    folder: str
+    pixels: str
+    """The `ImageProcessor` in pixels.py."""
+    tokens: str
+    """The `Encoding` in tokens.py."""
+    model: str | None = None
+    """The `ModelAdapter` in model.py, or in `mmproc.models`. With None, transformers generates."""
+    auto: Auto | None = None
+    vllm: Vllm | None = None
+    fastdeploy: str | None = None
+    """The `model_type` by which FastDeploy knows it."""
+
+
+class Auto(NamedTuple):
+    """The classes of transformers that `AutoProcessor` speeds up."""
+
+    processor: str
+    writers: Mapping[str, str]
+    """For an image or video processor, the function of interop/auto/writers.py that writes its final tensor.
+
+    One that is left out arranges its own, from what the kernel has normalised.
+    """
+
+
+class Vllm(NamedTuple):
+    """The model class of vLLM's that takes the encoding's `vllm_fields`.
+
+    A wrong tensor gives wrong answers with no error, so a row has this only if tests/vllm/ checks it.
+    """
+
+    name: str
+    """Its architecture in vLLM's registry, less "ForConditionalGeneration"."""
+    video_as_image: bool = False
+    """A video goes in as one image, whose tiles are the frames."""
+    video_lead: int = 0
+    """How many tokens before a video's first placeholder vLLM needs in its range, to find the frames."""
+
+    @property
+    def architecture(self) -> str:
+        return f"{self.name}ForConditionalGeneration"
+
+
+class OtherType(NamedTuple):
+    """A row of families/table.py for a model with no family."""
+
+    model_class: str | None = None
+    """transformers' class that answers in text, where `AutoModelForImageTextToText` loads none."""
+    picture_adapter: str | None = None
+    """The subfolder of the LoRA that it was trained to see with. Text goes without it."""
+    conversion: str | None = None
+    """A converted checkpoint to suggest, for a layout that needs its maker's own code."""
+
+
+_TABLE = "mmproc.families.table"  # found by name, as a plug-in is: the families build on this module
+
+
+def built_in_families() -> Mapping[str, Family]:
+    """The table's rows, by family name."""
+    families: Mapping[str, Family] = import_module(_TABLE).FAMILIES
+    return families
+
+
+def other_type(name: str) -> OtherType:
+    """What the table says of a model with no family. Of most it says nothing, and every field is None."""
+    other_types: Mapping[str, OtherType] = import_module(_TABLE).OTHER_TYPES
+    return other_types.get(name, OtherType())
 
 
 class Registry(Generic[T]):
@@ -27,12 +100,16 @@ class Registry(Generic[T]):
     point's name is the family name, and its value is the class or a module that registers one.
     """
 
-    def __init__(self, what: str, file: Literal["pixels", "tokens", "model"], entry_point_group: str) -> None:
+    def __init__(self, what: str, file: Literal["pixels", "tokens", "model"], package: str) -> None:
+        """`package` exports the base classes, and gives its name to the group of entry points."""
         self._what = what
         self._file = file
-        self._group = entry_point_group
+        self._package = package
         self._classes: dict[str, T] = {}
-        self._built_in = {name: family for name, family in FAMILIES.items() if getattr(family, file)}
+
+    @cached_property
+    def _built_in(self) -> dict[str, Family]:
+        return {name: family for name, family in built_in_families().items() if getattr(family, self._file)}
 
     def register(self, *model_types: str) -> Callable[[T], T]:
         """A class decorator. It replaces whatever these names had, a built-in class included."""
@@ -50,14 +127,19 @@ class Registry(Generic[T]):
         """The class for this name. An unknown name is refused with the list of known ones."""
         if model_type not in self._classes:
             self._import_plug_in(model_type)
-        if model_type in self._classes:
-            return self._classes[model_type]
+        return self._classes[model_type] if model_type in self._classes else self.built_in(model_type)
+
+    def built_in(self, model_type: str) -> T:
+        """mmproc's own class for this name, even if a plug-in has replaced it."""
         if model_type not in self._built_in:
             known = ", ".join(self.model_types())
             raise CheckpointError(f"no {self._what} for model type {model_type!r}; known types: {known}")
         family = self._built_in[model_type]
-        module = import_module(f"mmproc.families.{family.folder}.{self._file}")
-        built_in: T = getattr(module, getattr(family, self._file))
+        class_name = getattr(family, self._file)
+        module = import_module(self._package)
+        if not hasattr(module, class_name):
+            module = import_module(f"mmproc.families.{family.folder}.{self._file}")
+        built_in: T = getattr(module, class_name)
         return built_in
 
     def model_types(self) -> list[str]:
@@ -74,6 +156,10 @@ class Registry(Generic[T]):
     def is_installed(self, name: str) -> bool:
         """Whether a package has an entry point of this name."""
         return name in self._plug_ins()
+
+    def has_plug_in(self, name: str) -> bool:
+        """Whether a class from outside mmproc serves this name, by decorator or by entry point."""
+        return name in self._classes or self.is_installed(name)
 
     def _import_plug_in(self, name: str) -> None:
         entries = self._plug_ins().get(name, {})
@@ -92,18 +178,40 @@ class Registry(Generic[T]):
                 raise CheckpointError(f"the plug-in {entry.value} registers no {self._what} for {name}")
 
     def _plug_ins(self) -> dict[str, dict[str, EntryPoint]]:
-        return _entry_points(self._group, tuple(sys.path))
+        return _entry_points(self._package, tuple(sys.path))
 
 
 @cache
 def _entry_points(group: str, search_path: tuple[str, ...]) -> dict[str, dict[str, EntryPoint]]:
-    """A group's entry points by name and value. Reading them is slow, so it is done once for each path."""
+    """A group's entry points by name and value, read once for each search path."""
+    if not _may_have_plug_ins(search_path):
+        return {}
     from importlib.metadata import entry_points
 
     found: dict[str, dict[str, EntryPoint]] = {}
     for entry in entry_points(group=group):
         found.setdefault(entry.name, {})[entry.value] = entry
     return found
+
+
+@cache
+def _may_have_plug_ins(search_path: tuple[str, ...]) -> bool:
+    """False if no package mentions one of our groups, which is usual.
+
+    It spares each process the import of `importlib.metadata`, which parses every package's entry points.
+    Packages in a zip file, or from a finder of their own, are left to that library.
+    """
+    if any(hasattr(finder, "find_distributions") for finder in sys.meta_path if finder is not PathFinder):
+        return True
+    for folder in search_path:
+        if os.path.isfile(folder):
+            return True
+        for name in os.listdir(folder or ".") if os.access(folder or ".", os.R_OK) else ():
+            if name.lower().endswith("-info"):  # dist-info or egg-info
+                with suppress(OSError):
+                    if b"[mmproc." in Path(folder, name, "entry_points.txt").read_bytes():
+                        return True
+    return False
 
 
 def _is_being_imported(module: str) -> bool:
@@ -126,21 +234,26 @@ def has_family(name: str) -> bool:
     return name in ENCODINGS or name in IMAGE_PROCESSORS
 
 
+def is_replaced(name: str) -> bool:
+    """Whether a plug-in has a say in how the checkpoints of this family name are preprocessed."""
+    return ENCODINGS.has_plug_in(name) or IMAGE_PROCESSORS.has_plug_in(name)
+
+
 def family_name(checkpoint: Checkpoint) -> str:
     """The name under which the checkpoint's classes are registered.
 
     It is the `model_type`, unless an encoding is registered for that type with a class that the checkpoint
-    names. So a `llava` checkpoint that names `PixtralProcessor` is "llava:PixtralProcessor". An installed
-    plug-in that preprocesses the whole type comes before such a built-in name.
+    names: then it is "type:Class". An installed plug-in that preprocesses the whole type comes before such a
+    built-in name.
     """
     model_type = checkpoint.model_type
-    is_taken_over = ENCODINGS.is_installed(model_type) and IMAGE_PROCESSORS.is_installed(model_type)
+    has_plug_in = ENCODINGS.is_installed(model_type) and IMAGE_PROCESSORS.is_installed(model_type)
     for class_name in checkpoint.class_names:
         name = f"{model_type}:{class_name}"
-        gives_way = is_taken_over and name in FAMILIES and not ENCODINGS.is_installed(name)
+        gives_way = has_plug_in and name in built_in_families() and not ENCODINGS.is_installed(name)
         if name in ENCODINGS and not gives_way:
             return name
-    if model_type in FAMILIES and not is_taken_over:
+    if model_type in built_in_families() and not has_plug_in:
         _refuse_makers_layout(checkpoint)
     return model_type
 
@@ -148,8 +261,9 @@ def family_name(checkpoint: Checkpoint) -> str:
 def _refuse_makers_layout(checkpoint: Checkpoint) -> None:
     """Some have the `model_type` of transformers' layout. A conversion always has a `vision_config`."""
     for class_name in checkpoint.class_names:
-        if class_name in CONVERSIONS_BY_ARCHITECTURE and "vision_config" not in checkpoint.config:
+        conversion = other_type(class_name).conversion
+        if conversion and "vision_config" not in checkpoint.config:
             raise CheckpointError(
                 f"{checkpoint.name} needs its maker's own code, and mmproc never runs remote code. "
-                f"Use a conversion to transformers' layout, such as {CONVERSIONS_BY_ARCHITECTURE[class_name]}"
+                f"Use a conversion to transformers' layout, such as {conversion}"
             )

@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from mmproc import registry
 from mmproc.checkpoint.files import Checkpoint
 from mmproc.checkpoint.tokenizer import Tokenizer
-from mmproc.encodings.expansion import Expansion, Pieces, call_with_number
+from mmproc.encodings.expansion import Expansion, Pieces
+from mmproc.encodings.vllm import Field, Fields, VllmItem
 from mmproc.errors import PluginError, located
 from mmproc.grounding import BoxFormat
 from mmproc.image_processors import ItemPlan
@@ -80,7 +81,7 @@ class Encoding(ABC):
     def expand(self, plan: ItemPlan, number: int = 0) -> Pieces:
         """What replaces an item's marker: a list of strings and `Run`s that add up to `plan.num_tokens`.
 
-        `number` is how many items of the same modality come before this one; an override may leave it out.
+        `number` is how many items of the same modality come before this one.
         Where all runs are equal, a string will do, with one placeholder for each run. These are the same:
 
             ["<img>", Run(64), "\\n", Run(64), "</img>"]
@@ -92,7 +93,7 @@ class Encoding(ABC):
     def expansion(self, plan: ItemPlan, number: int) -> Expansion:
         """What `expand` returns, checked against the plan."""
         with located(f"{type(self).__name__}.expand"):
-            pieces = call_with_number(self.expand, plan, number)
+            pieces = self.expand(plan, number)
             return Expansion.of(pieces, self.placeholders[plan.modality], plan.num_tokens)
 
     def lead_in(self, plan: ItemPlan, number: int = 0) -> str:
@@ -120,6 +121,11 @@ class Encoding(ABC):
     @abstractmethod
     def media_arrays(cls, inputs: ModelInputs) -> Arrays:
         """What transformers' processor returns besides ids and the attention mask."""
+
+    @classmethod
+    def vllm_fields(cls, source: VllmItem) -> Fields:
+        """The same for one item, as vLLM's model takes it. Only a built-in row with `vllm` needs it."""
+        raise NotImplementedError
 
     @classmethod
     def to_transformers(cls, inputs: ModelInputs) -> Arrays:
@@ -187,3 +193,14 @@ class GridEncoding(Encoding):
                 arrays[key] = cls.pixel_values(items)
                 arrays[f"{modality}_grid_thw"] = np.array([item.grid_thw for item in items], np.int64)
         return arrays
+
+    @classmethod
+    def vllm_fields(cls, source: VllmItem) -> Fields:
+        grid_name = f"{source.item.modality}_grid_thw"
+        fields = {
+            source.pixel_name: Field(source.tensors[source.pixel_name], "concatenate"),
+            grid_name: Field(source.tensors[grid_name][0], on_cpu=True),
+        }
+        if "second_per_grid_ts" in source.tensors:
+            fields["second_per_grid_ts"] = Field(source.tensors["second_per_grid_ts"][0], on_cpu=True)
+        return fields

@@ -8,14 +8,14 @@ from pathlib import PurePosixPath
 from mmproc.checkpoint.files import Checkpoint
 from mmproc.checkpoint.location import ADAPTER_CONFIG, Location
 from mmproc.errors import RequestError
-from mmproc.families.omni import PICTURE_ADAPTERS
+from mmproc.registry import other_type
 
 ADAPTER_NAME = "mmproc_pictures"
 
 
 def picture_adapter(checkpoint: Checkpoint) -> Location | None:
     """Where it is. None if the model has none, or the caller named an adapter, which takes its place."""
-    folder, base = PICTURE_ADAPTERS.get(checkpoint.model_type), checkpoint.base
+    folder, base = other_type(checkpoint.model_type).picture_adapter, checkpoint.base
     if folder is None or checkpoint.adapter:
         return None
     hub = replace(

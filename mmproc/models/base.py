@@ -12,7 +12,6 @@ from torch import Tensor
 from mmproc import registry
 from mmproc.checkpoint.files import Checkpoint
 from mmproc.errors import CheckpointError
-from mmproc.families.omni import OMNI_CLASSES
 from mmproc.media_item import MediaItem, View
 from mmproc.models.specs import AttentionLayer, CannotPageError, LayerSpec, RecurrentLayer
 from mmproc.models.tensors import patchify, upload
@@ -22,7 +21,7 @@ class Media(NamedTuple):
     """The placeholder tokens of one step."""
 
     rows: Tensor
-    """(M,) ascending places among the step's tokens."""
+    """(M,) ascending indices among the step's tokens."""
     features: Tensor
     """(M, width) rows of what `ModelAdapter.encode` returned."""
 
@@ -60,7 +59,7 @@ class ModelAdapter:
         """transformers' model on the CPU, with every weight from the checkpoint."""
         import transformers
 
-        class_name = OMNI_CLASSES.get(checkpoint.model_type, "AutoModelForImageTextToText")
+        class_name = registry.other_type(checkpoint.model_type).model_class or "AutoModelForImageTextToText"
         source, hub = checkpoint.pretrained_arguments()
         try:
             model, report = getattr(transformers, class_name).from_pretrained(

@@ -10,6 +10,7 @@ from PIL import Image
 
 from mmproc import MultiModalProcessor
 from mmproc.errors import ContextLengthError, OptionWarning
+from mmproc.families.table import FAMILIES
 from mmproc.interop.vllm import Handoff, checked
 from mmproc.registry import family_name
 from tests.support.families import QUIRKS
@@ -171,4 +172,4 @@ def test_the_ordinary_route_gives_a_prompt_of_the_same_length(setup, monkeypatch
 
 def test_every_family_that_is_handed_tensors_is_tested():
     tested = {family_name(MultiModalProcessor.from_pretrained(folder_of(name)).checkpoint) for name in NAMES}
-    assert tested == set(checked.MODEL_CLASSES)
+    assert tested == {name for name, family in FAMILIES.items() if family.vllm}

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from mmproc.encodings import Arrays, Checkpoint, Encoding, ItemPlan, Modality, ModelInputs, Tokenizer
+from mmproc.encodings.vllm import Fields, VllmItem, counted_tiles
 
 
 class Gemma3Encoding(Encoding):
@@ -38,6 +39,10 @@ class Gemma3Encoding(Encoding):
         if inputs.items:
             arrays["pixel_values"] = cls.pixel_values(inputs.items)
         return arrays
+
+    @classmethod
+    def vllm_fields(cls, source: VllmItem) -> Fields:
+        return counted_tiles(source.tensors["pixel_values"], count_name="num_patches")
 
     @classmethod
     def packing_obstacle(cls, checkpoint: Checkpoint) -> str | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from mmproc.encodings import Arrays, Checkpoint, Encoding, ItemPlan, Modality, ModelInputs, Tokenizer
+from mmproc.encodings.vllm import Field, Fields, VllmItem, counted_tiles
 from mmproc.grounding import BARE_LISTS, BoxFormat, JsonFormat, tagged
 
 
@@ -40,6 +41,11 @@ class InternVlEncoding(Encoding):
     @classmethod
     def media_arrays(cls, inputs: ModelInputs) -> Arrays:
         return {"pixel_values": cls.pixel_values(inputs.items)} if inputs.items else {}
+
+    @classmethod
+    def vllm_fields(cls, source: VllmItem) -> Fields:
+        token = Field(source.placeholder_id, "shared", on_cpu=True)
+        return {**counted_tiles(source.tensors["pixel_values"], "image_num_patches"), "image_token_id": token}
 
 
 class QianfanEncoding(InternVlEncoding):

@@ -1,15 +1,83 @@
-"""LFM2-VL: each tile after its row and column, and then the thumbnail."""
+"""LFM2-VL's tool calls, written as Python, and its tokens: each labelled tile, and then the thumbnail."""
 
 from __future__ import annotations
 
 import math
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
 
 import numpy as np
 
 from mmproc.encodings import Arrays, Checkpoint, Encoding, ItemPlan, ModelInputs, Pieces, Run, Tokenizer
-from mmproc.families.lfm2.formats import Lfm2CallParser
+from mmproc.encodings.vllm import Field, Fields, VllmItem, counted_tiles
 from mmproc.grounding import JsonFormat
 from mmproc.kernel.operations import empty_patches, patchify
+from mmproc.protocols.formats.calls import Cursor, ToolCallParser, literal
+from mmproc.protocols.formats.functions import Function, Functions, ToolCall
+from mmproc.protocols.formats.rules import Member, Rules
+
+_KEY = r"""[^\s=(),"']+"""
+_AFTER_VALUE = re.compile(rf"\s*(?:,\s*{_KEY}\s*=|\)\s*(?:\]|,\s*[\w.:/-]+\())")
+_MOST_FALSE_ENDS = 64
+
+
+@dataclass(frozen=True)
+class Lfm2CallParser(ToolCallParser):
+    """`<|tool_call_start|>[zoom(by=2, on="cat"), snap()]<|tool_call_end|>`: one list holds all the calls."""
+
+    start: str = "<|tool_call_start|>"
+    end: str = "<|tool_call_end|>"
+
+    def read(self, cursor: Cursor, functions: Functions) -> list[ToolCall]:
+        inside = Cursor(cursor.until(self.end))
+        inside.expect("[")
+        calls = [_read_call(inside)]
+        while inside.skip(","):
+            calls.append(_read_call(inside))
+        inside.expect("]")
+        return calls
+
+    def grammar(self, rules: Rules, function: Function) -> str:
+        """One entry of the list."""
+        members = []
+        for key, (schema, required) in function.members(function.parameters).items():
+            value = rules.value(function, function.resolved(schema), python=True)
+            members.append(Member(f"{rules.text(key + '=')} {value}", required))
+        return f'{rules.text(function.name)} "(" {rules.members(members, ", ")} ")"'
+
+    def calls_grammar(self, rules: Rules, functions: Functions, parallel: bool) -> str:
+        call = rules.either([self.grammar(rules, function) for function in functions.values()])
+        more = f'(", " {call})*' if parallel else ""
+        return f'"[" {call} {more} "]" {rules.text(self.end)}'
+
+
+def _read_call(cursor: Cursor) -> ToolCall:
+    name = cursor.name()
+    cursor.expect("(")
+    arguments = {}
+    while not cursor.skip(")"):
+        key = cursor.match(_KEY)
+        cursor.expect("=")
+        arguments[key] = _read_value(cursor)
+        cursor.skip(",")
+    return ToolCall.of(name, arguments)
+
+
+def _read_value(cursor: Cursor) -> Any:
+    """The template escapes nothing in a string, so a value is known to end only by what follows it."""
+    start = cursor.position
+    ends = [found.start() for found in islice(_AFTER_VALUE.finditer(cursor.text, start), _MOST_FALSE_ENDS)]
+    for end in ends:
+        text, cursor.position = cursor.text[start:end].strip(), end
+        with suppress(ValueError):
+            return literal(text)
+        is_quoted = len(text) > 1 and text[0] == text[-1] == '"'
+        if is_quoted and not text.endswith('\\"'):
+            return text[1:-1]
+    raise ValueError("expected a value")
 
 
 class Lfm2Encoding(Encoding):
@@ -52,3 +120,8 @@ class Lfm2Encoding(Encoding):
             row[length:] = 0
         mask = (np.arange(padded) < lengths[:, None]).astype(np.int32)
         return {"pixel_values": values, "pixel_attention_mask": mask, "spatial_shapes": shapes}
+
+    @classmethod
+    def vllm_fields(cls, source: VllmItem) -> Fields:
+        shapes = Field(source.tensors["spatial_shapes"], "concatenate", on_cpu=True)
+        return {**counted_tiles(source.tensors["pixel_values"], "num_patches"), "spatial_shapes": shapes}

@@ -1,11 +1,43 @@
-"""Llama 4: tiles with separators, and then the whole picture after the marker."""
+"""Llama 4's tool calls, which have no tags, and its tokens: tiles with separators, then the whole picture."""
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from mmproc.encodings import Arrays, Checkpoint, Encoding, ItemPlan, Modality, ModelInputs, Tokenizer
-from mmproc.families.llama4.formats import Llama4CallParser
+from mmproc.encodings.vllm import Field, Fields, VllmItem, counted_tiles
+from mmproc.protocols.formats.calls import Cursor, ToolCallParser
+from mmproc.protocols.formats.functions import Function, Functions, ToolCall
+from mmproc.protocols.formats.rules import Rules
+
+
+@dataclass(frozen=True)
+class Llama4CallParser(ToolCallParser):
+    """`{"name": "zoom", "parameters": {"by": 2}}`. Other JSON is content, as is a name that is no tool's."""
+
+    start: str = '{"name"'
+    end: str = "}"
+    separator = ""
+    needs_tools = True
+
+    def read(self, cursor: Cursor, functions: Functions) -> list[ToolCall]:
+        cursor.position -= len(self.start)
+        call = cursor.json()
+        name, arguments = call["name"], call.get("parameters", call.get("arguments"))
+        if (
+            not isinstance(name, str)
+            or not isinstance(arguments, dict)
+            or (functions and name not in functions)
+        ):
+            raise ValueError("this JSON is no call")
+        return [ToolCall.of(name, arguments)]
+
+    def grammar(self, rules: Rules, function: Function) -> str:
+        opening = f': {json.dumps(function.name, ensure_ascii=False)}, "parameters": '
+        return f"{rules.text(opening)} {rules.arguments(function)} {rules.text(self.end)}"
+
 
 _MARKER = "<|image|>"
 _PATCH = "<|patch|>"
@@ -33,3 +65,8 @@ class Llama4Encoding(Encoding):
     @classmethod
     def media_arrays(cls, inputs: ModelInputs) -> Arrays:
         return {"pixel_values": cls.pixel_values(inputs.items)} if inputs.items else {}
+
+    @classmethod
+    def vllm_fields(cls, source: VllmItem) -> Fields:
+        grid = Field(source.item.view_plans[0].tile_grid, on_cpu=True)
+        return {**counted_tiles(source.tensors["pixel_values"], "patches_per_image"), "aspect_ratios": grid}

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmproc.encodings import Arrays, Checkpoint, Encoding, MediaItem, ModelInputs, Tokenizer
+from mmproc.encodings.vllm import Field, Fields, VllmItem
 from mmproc.errors import RequestError
 from mmproc.grounding import BARE_LISTS
 from mmproc.kernel.operations import empty_patches, patchify
@@ -33,6 +34,10 @@ class LlavaEncoding(Encoding):
     def media_arrays(cls, inputs: ModelInputs) -> Arrays:
         return {"pixel_values": cls.pixel_values(inputs.items)} if inputs.items else {}
 
+    @classmethod
+    def vllm_fields(cls, source: VllmItem) -> Fields:
+        return {"pixel_values": Field(source.tensors["pixel_values"][0])}
+
 
 class NextEncoding(LlavaEncoding):
     """LLaVA-NeXT, whose model takes a row of tiles for each image."""
@@ -46,6 +51,13 @@ class NextEncoding(LlavaEncoding):
             return {}
         sizes = np.array([image.facts["image_size"][::-1] for image in images], np.int64)
         return {"pixel_values": _in_rows(images), "image_sizes": sizes}
+
+    @classmethod
+    def vllm_fields(cls, source: VllmItem) -> Fields:
+        fields = {source.pixel_name: Field(source.tensors[source.pixel_name][0])}
+        if source.item.modality == "image":
+            fields["image_sizes"] = Field(source.tensors["image_sizes"][0], on_cpu=True)
+        return fields
 
 
 class OneVisionEncoding(NextEncoding):

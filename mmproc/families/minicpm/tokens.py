@@ -20,6 +20,7 @@ from mmproc.encodings import (
     Run,
     Tokenizer,
 )
+from mmproc.encodings.vllm import Field, Fields, VllmItem
 from mmproc.grounding import tagged
 from mmproc.image_processors import Pixels
 from mmproc.kernel.operations import patchify_joined
@@ -65,6 +66,23 @@ class MiniCpmEncoding(Encoding):
                 arrays[f"pixel_values{suffix}"] = cls.pixel_values(items)[None]
                 arrays[f"target_sizes{suffix}"] = sizes // items[0].layout.patch_size
         return arrays
+
+    @classmethod
+    def vllm_fields(cls, source: VllmItem) -> Fields:
+        """transformers has one strip of patches for all of an item's slices, and vLLM one for each."""
+        item = source.item
+        suffix, prefix = ("", "") if item.modality == "image" else ("_videos", "video_")
+        strip = source.tensors[f"pixel_values{suffix}"][0]
+        sizes = source.tensors[f"target_sizes{suffix}"].long()
+        widths = (sizes.prod(-1) * item.layout.patch_size).tolist()
+        padded = strip.new_zeros(len(widths), *strip.shape[:-1], max(widths))
+        for row, piece in zip(padded, strip.split(widths, dim=-1), strict=True):
+            row[..., : piece.shape[-1]] = piece
+        return {
+            f"{prefix}pixel_values": Field(padded),
+            f"{prefix}tgt_sizes": Field(sizes),
+            f"{prefix}use_vit_merger": Field([item.facts["downsample_mode"] != "4x"], on_cpu=True),
+        }
 
 
 def in_token_order(item: MediaItem) -> list[Pixels]:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from mmproc.checkpoint.files import Checkpoint
 from mmproc.checkpoint.tokenizer import Tokenizer
 from mmproc.encodings.base import GridEncoding
+from mmproc.encodings.vllm import Field, Fields, VllmItem
 from mmproc.grounding import PatternFormat
 from mmproc.inputs import MediaItem
 
@@ -38,3 +39,11 @@ class PaddleOcrEncoding(GridEncoding):
     def pixel_values(cls, items: Sequence[MediaItem]) -> NDArray[Any]:
         values, side = super().pixel_values(items), items[0].layout.patch_size
         return values.reshape(len(values), -1, side, side)
+
+    @classmethod
+    def vllm_fields(cls, source: VllmItem) -> Fields:
+        side = source.item.layout.patch_size
+        return {
+            "pixel_values": Field(source.tensors["pixel_values"].reshape(-1, 3, side, side)),
+            "image_grid_thw": Field(source.tensors["image_grid_thw"][0], on_cpu=True),
+        }

@@ -1,6 +1,9 @@
-"""Pixtral's and Mistral 3's rows of tokens, and LightOnOCR's single run."""
+"""Mistral's thoughts and tool calls, Pixtral's rows of tokens, and LightOnOCR's single run."""
 
 from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from tokenizers import Regex, pre_tokenizers
@@ -15,8 +18,49 @@ from mmproc.encodings import (
     Tokenizer,
     rows_with_breaks,
 )
-from mmproc.families.pixtral.formats import THOUGHTS, MistralCallParser
+from mmproc.encodings.vllm import Field, Fields, VllmItem
 from mmproc.grounding import PatternFormat
+from mmproc.protocols.formats.calls import Cursor, ToolCallParser
+from mmproc.protocols.formats.functions import Function, Functions, ToolCall
+from mmproc.protocols.formats.rules import Rules
+from mmproc.protocols.formats.thoughts import ReasoningParser
+
+THOUGHTS = ReasoningParser("[THINK]", "[/THINK]")
+
+
+@dataclass(frozen=True)
+class MistralCallParser(ToolCallParser):
+    """`[TOOL_CALLS]zoom[ARGS]{"by": 2}`.
+
+    Two older forms are read too: one has `[CALL_ID]` and an id after the name, and one has a JSON list of
+    all the calls after `[TOOL_CALLS]`.
+    """
+
+    start: str = "[TOOL_CALLS]"
+    end: str = "}"
+    inner_markers = ("[ARGS]", "[CALL_ID]")
+    separator = ""
+
+    def read(self, cursor: Cursor, functions: Functions) -> list[ToolCall]:
+        if cursor.sees("["):
+            return [_listed_call(call) for call in cursor.json()]
+        name = cursor.name()
+        if cursor.skip("[CALL_ID]"):
+            cursor.name()
+        cursor.expect("[ARGS]")
+        if not cursor.sees("{"):
+            raise ValueError("the arguments must be an object")
+        return [ToolCall.of(name, cursor.json())]
+
+    def grammar(self, rules: Rules, function: Function) -> str:
+        return f"{rules.text(function.name + '[ARGS]')} {rules.arguments(function)}"
+
+
+def _listed_call(call: Any) -> ToolCall:
+    if not isinstance(call, dict) or not isinstance(call.get("name"), str):
+        raise ValueError("a call needs a name")
+    return ToolCall.of(call["name"], call.get("arguments", {}))
+
 
 # How the maker's own tokenizer, Tekken, splits text. Some converted tokenizer.json files have another rule.
 _CAPITALS, _SMALL = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
@@ -37,6 +81,10 @@ class _PictureEncoding(Encoding):
             return {}
         sizes = np.array([item.pixels.shape[1:3] for item in inputs.items], np.int64)
         return {"pixel_values": cls.pixel_values(inputs.items), "image_sizes": sizes}
+
+    @classmethod
+    def vllm_fields(cls, source: VllmItem) -> Fields:
+        return {"pixel_values": Field(source.tensors["pixel_values"][0])}
 
 
 class PixtralEncoding(_PictureEncoding):

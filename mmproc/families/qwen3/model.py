@@ -1,4 +1,4 @@
-"""Qwen3-VL."""
+"""Qwen3-VL and Qwen3.5."""
 
 from __future__ import annotations
 
@@ -27,3 +27,9 @@ class Qwen3Adapter(ModelAdapter):
             _, *deepstack = media.features.split(self.decoder.config.hidden_size, dim=1)
             arguments = {**arguments, "visual_pos_masks": mask[None], "deepstack_visual_embeds": deepstack}
         return super().decode(input_ids, positions, media, arguments)
+
+
+class Qwen35Adapter(ModelAdapter):
+    """Most decoder layers are gated delta nets. Unlike Qwen3-VL, it has no deepstack features."""
+
+    recurrent_mixer = "linear_attn"

@@ -13,6 +13,7 @@ from tokenizers import pre_tokenizers
 from mmproc.checkpoint.files import Checkpoint
 from mmproc.checkpoint.tokenizer import Tokenizer
 from mmproc.encodings.base import Arrays, Encoding
+from mmproc.encodings.vllm import Field, Fields, VllmItem, counted_tiles
 from mmproc.grounding import BoxFormat, PatternFormat
 from mmproc.image_processors import Frames, ItemPlan
 from mmproc.inputs import MediaItem, Modality, ModelInputs
@@ -61,6 +62,14 @@ class _TileEncoding(Encoding):
         values = _in_rows([inputs.items] if has_image else [[item] for item in inputs.items])
         mask = np.ones(values.shape[:2] + values.shape[3:], np.int64)
         return {"pixel_values": values, "pixel_attention_mask": mask}
+
+    @classmethod
+    def vllm_fields(cls, source: VllmItem) -> Fields:
+        mask = Field(source.tensors["pixel_attention_mask"][0].bool(), "concatenate")
+        return {
+            **counted_tiles(source.tensors["pixel_values"][0], "num_patches"),
+            "pixel_attention_mask": mask,
+        }
 
     @classmethod
     def batch_media_arrays(cls, examples: Sequence[ModelInputs]) -> Arrays:

@@ -11,10 +11,11 @@ from blake3 import blake3
 from vllm.inputs import mm_input, tokens_input
 from vllm.multimodal import inputs as multimodal
 
-from mmproc.errors import LimitError
+from mmproc.encodings import EncodingRegistry
+from mmproc.encodings.vllm import Field, VllmItem
+from mmproc.errors import LimitError, RequestError
 from mmproc.inputs import MediaItem, ModelInputs
-from mmproc.interop.vllm.checked import MODEL_CLASSES
-from mmproc.interop.vllm.fields import Field, Source
+from mmproc.registry import built_in_families
 
 
 def direct_prompt(inputs: ModelInputs, model_config: Any) -> dict[str, Any]:
@@ -23,14 +24,19 @@ def direct_prompt(inputs: ModelInputs, model_config: Any) -> dict[str, Any]:
     if not inputs.items:
         return dict(tokens_input(token_ids))
 
-    model_class = MODEL_CLASSES[inputs.model_type]
+    # A plug-in's tokens and tensors go to the same model, so they take the same fields.
+    encoding = EncodingRegistry.built_in(inputs.model_type)
+    model_class = built_in_families()[inputs.model_type].vllm
+    assert model_class is not None
     arguments, hashes, placeholders = defaultdict(list), defaultdict(list), defaultdict(list)
     for item in inputs.items:
+        if item.modality not in ("image", "video"):
+            raise RequestError(f"the hand-off to vLLM takes images and video, and no {item.modality}")
         modality = "image" if model_class.video_as_image else item.modality
         if model_config.multimodal_config.get_limit_per_prompt(modality) == 0:  # it may have loaded no tower
             raise LimitError(f"vLLM was started to take no {modality}; see its limit_mm_per_prompt")
-        source = Source(item, _tensors(inputs, item, model_config), token_ids[item.spans[0].offset])
-        elements = {name: _element(field) for name, field in model_class.fields(source).items()}
+        source = VllmItem(item, _tensors(inputs, item, model_config), token_ids[item.spans[0].offset])
+        elements = {name: _element(field) for name, field in encoding.vllm_fields(source).items()}
         arguments[modality].append(multimodal.MultiModalKwargsItem(elements))
         hashes[modality].append(_identity(item))
         placeholders[modality].append(_range(item, model_class.video_lead if item.modality == "video" else 0))

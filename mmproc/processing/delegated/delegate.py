@@ -24,12 +24,10 @@ from mmproc.errors import (
     RequestError,
     located,
 )
-from mmproc.families.conversions import CONVERSIONS
-from mmproc.families.omni import OMNI_CLASSES
 from mmproc.frames import Clip, Frames
 from mmproc.inputs import Ints, Modality
 from mmproc.kernel.layout import Pixels
-from mmproc.registry import ENCODINGS
+from mmproc.registry import ENCODINGS, other_type
 
 
 def load_config_and_processor(checkpoint: Checkpoint) -> tuple[Any, Any]:
@@ -81,7 +79,7 @@ def _check_model_type(checkpoint: Checkpoint) -> None:
     from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
     model_type = checkpoint.model_type
-    if model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES or model_type in OMNI_CLASSES:
+    if model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES or other_type(model_type).model_class:
         return
     cause = f"transformers {transformers.__version__} has no image-text-to-text model of the type"
     if advice := _advice(checkpoint):
@@ -96,7 +94,7 @@ def _takes_images_in_text(processor: Any) -> bool:
 
 def _advice(checkpoint: Checkpoint) -> str:
     """A sentence or two for a checkpoint that needs its maker's code, and else nothing."""
-    conversion = CONVERSIONS.get(checkpoint.model_type)
+    conversion = other_type(checkpoint.model_type).conversion
     if conversion is None and "auto_map" not in checkpoint.config:
         return ""
     example = f"such as {conversion}" if conversion else "if there is one; its name often ends in -hf"

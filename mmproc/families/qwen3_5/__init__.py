@@ -1,1 +1,0 @@
-"""Qwen3.5 and Qwen3.6, dense and MoE."""
