@@ -16,8 +16,8 @@ from benchmarks.harness import UPDATE_DOCS, Settings, print_table
 # Each part is a module here with a function `run(settings)`.
 PREPROCESSING = ["images", "video", "startup", "threads", "families", "fast_decode", "kernel"]
 GENERATION = ["generation", "engines", "engine_agreement", "hybrid", "server"]
-PARTS = [*PREPROCESSING, "auto_processor", "loader", "scaling", "cache", "batch", "fetch", *GENERATION]
-PACKAGES = ["mmproc", "transformers", "torch", "torchvision", "torchcodec", "qwen-vl-utils", "pillow", "av"]
+PARTS = [*PREPROCESSING, "loader", "scaling", "cache", "batch", "fetch", *GENERATION]
+PACKAGES = ["transformers", "torch", "torchvision", "torchcodec", "qwen-vl-utils", "pillow", "av"]
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -31,7 +31,7 @@ def parse_arguments() -> argparse.Namespace:
         help="a folder of checkpoints named by family, such as qwen2_5_vl, to use in place of the hub's "
         "(default: $MMPROC_TEST_CHECKPOINTS)",
     )
-    parser.add_argument("--update-docs", action="store_true", help="put the tables and the chart in docs/")
+    parser.add_argument("--update-docs", action="store_true", help="put the figures in docs/ and the README")
     parser.add_argument("--quick", action="store_true", help="one round each, to see that everything runs")
     parser.add_argument("--in-process", action="store_true", help="run in this process, for a profiler")
     arguments = parser.parse_args()

@@ -80,13 +80,6 @@ def chat(path: Path) -> list[dict[str, Any]]:
     return [{"role": "user", "content": parts}]
 
 
-def report(title: str, times: dict[str, float]) -> None:
-    """The first row is the baseline."""
-    baseline = next(iter(times.values()))
-    rows = [[name, duration(took), ratio(baseline / took)] for name, took in times.items()]
-    print_table(title, ["Route", "Time", "Speed"], rows)
-
-
 def against_a_miss(settings: Settings, endpoint: str) -> None:
     load = partial(
         MultiModalProcessor.from_pretrained,
@@ -96,15 +89,17 @@ def against_a_miss(settings: Settings, endpoint: str) -> None:
     uncached, shared, local = load(cache=False), load(cache=endpoint), load()
     path = media.jpeg(4000, 3000)
     calls = {
-        "A miss, with no cache to look in or fill": partial(uncached, chat(path)),
+        "miss": partial(uncached, chat(path)),
         "A hit through the server": partial(shared, chat(path)),
         "A hit in the process": partial(local, chat(path)),
     }
     expected = uncached(chat(path)).to_transformers("np")
     for call in [*calls.values()] * 2:
         require_equal(call().to_transformers("np"), expected)
-    title = f"Cache: a 12-megapixel JPEG ({megabytes(path.stat().st_size)}) at 1,003,520 pixels, whole call"
-    report(title, time_in_turn(calls, settings.rounds(10)))
+    times = time_in_turn(calls, settings.rounds(10))
+    miss = times.pop("miss")
+    rows = [[name, duration(seconds), ratio(miss / seconds)] for name, seconds in times.items()]
+    print_table("Cache: a 12 MP JPEG to 1 MP, whole call", ["Route", "Time", "Speed against no cache"], rows)
 
 
 def against_pickle(settings: Settings, endpoint: str, folder: str) -> None:
@@ -125,7 +120,9 @@ def against_pickle(settings: Settings, endpoint: str, folder: str) -> None:
             "The same, then float32 patches": lambda: processor(messages).to_transformers("np"),
         }
         times = time_in_turn(calls, settings.rounds(10))
-    report("Cache: a 1080p JPEG for Qwen2.5-VL", times)
+    pickled = next(iter(times.values()))
+    rows = [[name, duration(seconds), ratio(pickled / seconds)] for name, seconds in times.items()]
+    print_table("Cache: a 1080p JPEG for Qwen2.5-VL", ["Route", "Time", "Speed"], rows)
 
 
 def run(settings: Settings) -> None:

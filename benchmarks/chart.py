@@ -14,19 +14,18 @@ BARS = {
     "transformers": ("transformers", "#9aa0a6"),
     "qwen-vl-utils": ("qwen-vl-utils", "#d3d6da"),
     "float32": ("mmproc, the same float32 tensors", "#1a5fb4"),
-    "uint8": ("mmproc, uint8 ModelInputs", "#62a0ea"),
 }
 
 
 def draw(results: Mapping[str, Mapping[str, float]], path: Path) -> None:
     """One group of bars for each file. `results` holds seconds by file and peer."""
     matplotlib.rcParams["font.size"] = 9
-    figure = Figure((8, 4.8), layout="constrained")
+    figure = Figure((8, 4), layout="constrained")
     axes = figure.subplots()
-    for place, (peer, (label, colour)) in enumerate(BARS.items()):
+    for index, (peer, (label, colour)) in enumerate(BARS.items()):
         gains = [times["transformers"] / times[peer] for times in results.values()]
-        rows = [row + (place - 1.5) * 0.21 for row in range(len(results))]
-        bars = axes.barh(rows, gains, 0.19, label=label, color=colour)
+        rows = [row + (index - 1) * 0.28 for row in range(len(results))]
+        bars = axes.barh(rows, gains, 0.25, label=label, color=colour)
         texts = [
             f"{ratio(gain)}  {duration(times[peer])}"
             for gain, times in zip(gains, results.values(), strict=True)

@@ -1,7 +1,7 @@
 """One engine in a process of its own, for benchmarks/engines.py: `engine_worker.py KIND MODEL OPTIONS`.
 
 It answers each line of JSON on its input with the seconds taken and the tokens. It runs in vLLM's
-environment and with other versions of mmproc, so it imports nothing else from this folder.
+environment, so it imports nothing else from this folder.
 """
 
 from __future__ import annotations

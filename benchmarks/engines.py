@@ -1,9 +1,7 @@
-"""The engine beside vLLM and an earlier mmproc, on the CPU, with SmolVLM2-256M's real weights and one tile.
+"""The engine beside vLLM, on the CPU, with SmolVLM2-256M's real weights and one tile.
 
-Each runs in a process of its own, and they take turns. These variables add the peers:
-
-- MMPROC_BENCHMARKS_BASELINE: a built checkout of an earlier mmproc, whose default the ratios are against.
-- MMPROC_BENCHMARKS_VLLM: a virtual environment that has vLLM for the CPU.
+Each runs in a process of its own, and they take turns. MMPROC_BENCHMARKS_VLLM names a virtual environment
+that has vLLM for the CPU.
 """
 
 from __future__ import annotations
@@ -21,12 +19,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks import media
-from benchmarks.harness import Settings, duration, print_table, ratio
+from benchmarks.harness import Settings, duration, headline, print_table, ratio
 from mmproc.cores import available_cores
 
 QUESTION = "Describe this picture in detail."
 LONG_QUESTION = " ".join([QUESTION] * 250)  # 1,500 tokens
 DECODED = 96
+VLLM, BFLOAT16 = "vLLM, bfloat16, compiled", 'mmproc, `dtype="auto"`'
 SAMPLING = {"temperature": 1.0, "top_k": 0, "seed": 0}
 VLLM_SETTINGS = {
     # These keep it from reporting usage, and from finding its address through an outside host.
@@ -43,6 +42,8 @@ VLLM_SETTINGS = {
     "VLLM_LOGGING_LEVEL": "ERROR",
 }
 
+Times = Mapping[str, float]
+
 
 class Peer(NamedTuple):
     kind: str
@@ -51,20 +52,8 @@ class Peer(NamedTuple):
     python: str = sys.executable
 
 
-def find_peers() -> dict[str, Peer]:
-    """The first is the one that the ratios are against."""
-    ours = {"PYTHONPATH": str(media.ROOT)}
-    peers = {}
-    if baseline := os.environ.get("MMPROC_BENCHMARKS_BASELINE"):
-        if not Path(baseline, "mmproc").is_dir():
-            sys.exit(f"MMPROC_BENCHMARKS_BASELINE={baseline} is not a checkout of mmproc")
-        peers["earlier mmproc, float32"] = Peer("mmproc", {}, {"PYTHONPATH": baseline})
-    peers["mmproc, float32"] = Peer("mmproc", {}, ours)
-    peers['mmproc, `dtype="auto"`'] = Peer("mmproc", {"dtype": "auto"}, ours)
-    peers['the same, `quantization="int8"`'] = Peer("mmproc", {"dtype": "auto", "quantization": "int8"}, ours)
-    if folder := os.environ.get("MMPROC_BENCHMARKS_VLLM"):
-        peers["vLLM, bfloat16, compiled"] = vllm_peer(Path(folder))
-    return peers
+def our_peer(**options: str) -> Peer:
+    return Peer("mmproc", options, {"PYTHONPATH": str(media.ROOT)})
 
 
 def vllm_peer(folder: Path) -> Peer:
@@ -89,8 +78,6 @@ class Worker:
             subprocess.Popen(command, env=os.environ | peer.variables, **pipes)
         )
         self._seeds = itertools.count(100)
-        self.answers: list[list[int]] = []
-        """Of all the greedy requests so far."""
 
     def new_photos(self, count: int) -> list[str]:
         """Photos that are in none of this engine's caches. Every worker gets the same ones."""
@@ -104,8 +91,6 @@ class Worker:
         seconds, answers = json.loads(reply)
         if [len(answer) for answer in answers] != [length] * len(photos):
             raise AssertionError(f"the answers do not have {length} tokens each")
-        if not sampling:
-            self.answers += answers
         return seconds
 
     def step_seconds(self, steps: int, sequences: int = 1, **sampling: Any) -> float:
@@ -124,58 +109,76 @@ def busy_process() -> Iterator[None]:
             process.kill()
 
 
-def in_turn(workers: list[Worker], rounds: int, measure: Callable[[Worker], float]) -> list[float]:
+def in_turn(workers: Mapping[str, Worker], rounds: int, measure: Callable[[Worker], float]) -> Times:
     """Each worker's median."""
-    samples = [[measure(worker) for worker in workers] for _ in range(rounds)]
-    return [statistics.median(column) for column in zip(*samples, strict=True)]
+    samples = [{name: measure(worker) for name, worker in workers.items()} for _ in range(rounds)]
+    return {name: statistics.median(sample[name] for sample in samples) for name in workers}
 
 
 def rate(seconds: float) -> str:
     return f"{1 / seconds:.0f} tokens/s"
 
 
-def with_ratios(seconds: list[float], show: Callable[[float], str]) -> list[str]:
-    return [f"{show(each)} ({ratio(seconds[0] / each)})" for each in seconds]
+def with_ratios(times: Times, show: Callable[[float], str]) -> list[str]:
+    return [f"{show(seconds)} ({ratio(times[VLLM] / seconds)})" for seconds in times.values()]
 
 
-def measure_answers(workers: list[Worker], rounds: int) -> dict[str, list[str]]:
+def compare_answers(workers: Mapping[str, Worker], rounds: int) -> None:
     batch = in_turn(workers, rounds, lambda worker: worker.seconds(worker.new_photos(8), 24))
     first = in_turn(workers, rounds, lambda worker: worker.seconds(worker.new_photos(1), 1))
     alone = in_turn(workers, rounds, lambda worker: worker.step_seconds(DECODED))
     long = in_turn(workers, rounds, lambda worker: worker.seconds(worker.new_photos(1), 1, LONG_QUESTION))
     with busy_process():
         beside = in_turn(workers, 1, lambda worker: worker.step_seconds(DECODED // 2))
-    return {
+    columns = {
         "8 photos, 24 tokens each": with_ratios(batch, duration),
         "One photo: first token": with_ratios(first, duration),
         "Then, decoding": with_ratios(alone, rate),
         "One photo and 1,500 tokens: first token": with_ratios(long, duration),
         "Decoding beside a busy process": [
-            f"{rate(busy)} ({quiet / busy:.0%} kept)" for quiet, busy in zip(alone, beside, strict=True)
+            f"{rate(beside[name])} ({alone[name] / beside[name]:.0%} kept)" for name in workers
         ],
     }
+    title = f"Engines: SmolVLM2-256M, one tile, {available_cores()} cores"
+    print_table(title, ["Engine", *columns], zip(workers, *columns.values(), strict=True))
+    for work, times in [
+        ("SmolVLM2-256M", batch),
+        ("The same: decoding", alone),
+        ("The same: the first", long),
+    ]:
+        headline(work, ratio(times[VLLM] / times[BFLOAT16]))
 
 
-def measure_sampling(workers: list[Worker], rounds: int) -> dict[str, list[str]]:
+def compare_sampling(workers: Mapping[str, Worker], rounds: int) -> None:
     def step(**sampling: Any) -> list[str]:
-        return list(
-            map(duration, in_turn(workers, rounds, lambda worker: worker.step_seconds(6, 32, **sampling)))
+        return with_ratios(
+            in_turn(workers, rounds, lambda worker: worker.step_seconds(6, 32, **sampling)), duration
         )
 
-    return {"Greedy": step(), "Sampling": step(**SAMPLING), "With `top_p=0.9`": step(**SAMPLING, top_p=0.9)}
+    columns = {
+        "Greedy": step(),
+        "Sampling": step(**SAMPLING),
+        "With `top_p=0.9`": step(**SAMPLING, top_p=0.9),
+    }
+    rows = zip(workers, *columns.values(), strict=True)
+    print_table("Engines: a decode step of 32 sequences", ["Engine", *columns], rows)
 
 
 def run(settings: Settings) -> None:
-    peers, model, rounds = find_peers(), settings.checkpoint("smolvlm"), settings.rounds(3)
+    if not (folder := os.environ.get("MMPROC_BENCHMARKS_VLLM")):
+        print(
+            "engines: skipped, since MMPROC_BENCHMARKS_VLLM names no environment with vLLM", file=sys.stderr
+        )
+        return
+    peers = {
+        VLLM: vllm_peer(Path(folder)),
+        "mmproc, float32": our_peer(),
+        BFLOAT16: our_peer(dtype="auto"),
+        'the same, `quantization="int8"`': our_peer(dtype="auto", quantization="int8"),
+    }
+    model, rounds = settings.checkpoint("smolvlm"), settings.rounds(3)
     with ExitStack() as stack:
-        workers = [Worker(peer, model, stack) for peer in peers.values()]
+        workers = {name: Worker(peer, model, stack) for name, peer in peers.items()}
         in_turn(workers, 1, lambda worker: worker.seconds(worker.new_photos(2), 4))  # a warm-up
-        tables = {
-            f"Engines: SmolVLM2-256M, one tile, {available_cores()} cores": measure_answers(workers, rounds),
-            "Engines: a decode step of 32 sequences": measure_sampling(workers, rounds),
-        }
-    for title, columns in tables.items():
-        print_table(title, ["Engine", *columns], zip(peers, *columns.values(), strict=True))
-    exact = [worker.answers for worker, peer in zip(workers, peers.values(), strict=True) if not peer.options]
-    if exact[0] != exact[-1]:
-        raise AssertionError("in float32, the two versions of mmproc give different tokens")
+        compare_answers(workers, rounds)
+        compare_sampling(workers, rounds)

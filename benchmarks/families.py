@@ -1,14 +1,24 @@
-"""Each other family beside its own transformers processor."""
+"""Each other family beside its own transformers processor, and the swap of `AutoProcessor`."""
 
 from __future__ import annotations
 
+import copy
 import statistics
 import sys
-from pathlib import Path
 
 from benchmarks import media
-from benchmarks.harness import Settings, duration, on_cores, print_table, ratio, require_equal, time_in_turn
+from benchmarks.harness import (
+    Settings,
+    duration,
+    headline,
+    on_cores,
+    print_table,
+    ratio,
+    require_equal,
+    time_in_turn,
+)
 from benchmarks.peers import Request, Tensors, Transformers, load_mmproc
+from mmproc import AutoProcessor
 
 NAMES = {
     "qwen2_vl": "Qwen2-VL",
@@ -63,19 +73,22 @@ def measure(checkpoint: str, requests: dict[str, Request], cores: int, rounds: i
     return rows
 
 
-def one_photo(folder: Path, rounds: int) -> tuple[float, float]:
-    """Seconds from a 1080p JPEG to tensors on one thread: by transformers' faster route, and by mmproc."""
-    request = Request(media.jpeg(1920, 1080))
-    processor_class = "LightOnOcrProcessor" if folder.name == "lighton_ocr" else "AutoProcessor"
-    routes = Transformers(str(folder), 1, processor_class).routes(request)
-    processor = load_mmproc(str(folder), 1)
+def one_photo(family: str, checkpoint: str, rounds: int) -> tuple[float, float, float]:
+    """transformers' seconds for a 1080p JPEG, and the gains of the swap and of our own processor."""
+    request, own = Request(media.jpeg(1920, 1080)), load_mmproc(checkpoint, 1)
+    theirs = Transformers(checkpoint, 1)
+    swapped = copy.copy(theirs)
+    swapped.processor = AutoProcessor.from_pretrained(checkpoint)
+    routes = theirs.routes(request)
+    calls = {"swap": lambda: swapped(request), "own": lambda: own(request.ours).to_transformers()}
 
-    def ours() -> Tensors:
-        return processor(request.ours).to_transformers()
-
-    require_equal(without_bfloat16(ours()), without_bfloat16(routes["path"]()))
-    times = time_in_turn(routes | {"ours": ours}, rounds, turn_seconds=0.05)
-    return min(times[route] for route in routes), times["ours"]
+    # The swap keeps the class that `AutoProcessor` picks. Our own processor follows the family's own class.
+    reference = Transformers(checkpoint, 1, "LightOnOcrProcessor") if family == "lighton_ocr" else theirs
+    for name, expected in [("swap", theirs), ("own", reference)]:
+        require_equal(without_bfloat16(calls[name]()), without_bfloat16(expected(request)))
+    times = time_in_turn(routes | calls, rounds, turn_seconds=0.05)
+    baseline = min(times[route] for route in routes)
+    return baseline, baseline / times["swap"], baseline / times["own"]
 
 
 def without_bfloat16(tensors: Tensors) -> Tensors:
@@ -87,26 +100,26 @@ def without_bfloat16(tensors: Tensors) -> Tensors:
 
 def every_family(settings: Settings) -> None:
     root = settings.checkpoints
-    folders = [root / name for name in FOLDERS if root and (root / name).is_dir()]
-    if not folders:
-        print(f"Every family: skipped, since --checkpoints has none of {', '.join(FOLDERS)}", file=sys.stderr)
-        return
+    families = NAMES | {name: title for name, title in FOLDERS.items() if root and (root / name).is_dir()}
+    if absent := [name for name in FOLDERS if name not in families]:
+        print(f"Every family: leaving out {', '.join(absent)}, which --checkpoints lacks", file=sys.stderr)
     with on_cores(1):
-        times = {FOLDERS[folder.name]: one_photo(folder, settings.rounds(7)) for folder in folders}
-    rows = [
-        [name, duration(theirs), duration(ours), ratio(theirs / ours)]
-        for name, (theirs, ours) in times.items()
-    ]
-    mean = statistics.geometric_mean(theirs / ours for theirs, ours in times.values())
-    rows.append([f"Geometric mean of {len(times)}", "", "", ratio(mean)])
-    print_table("Every family: a 1080p JPEG, one thread", ["Family", "transformers", "mmproc", "Gain"], rows)
+        results = {
+            title: one_photo(name, settings.checkpoint(name), settings.rounds(7))
+            for name, title in families.items()
+        }
+    rows = [[title, duration(seconds), *map(ratio, gains)] for title, (seconds, *gains) in results.items()]
+    _, swap, own = map(statistics.geometric_mean, zip(*results.values(), strict=True))
+    rows.append([f"**Geometric mean of {len(results)}**", "", f"**{ratio(swap)}**", f"**{ratio(own)}**"])
+    header = ["Family", "transformers", "mmproc's `AutoProcessor`", "`MultiModalProcessor`"]
+    print_table("Every family: a 1080p JPEG, one thread", header, rows)
+    headline("The swap", ratio(swap))
 
 
 def run(settings: Settings) -> None:
     videos = {"10 s of 720p": Request(media.video(10))}
     images = {
         "640×480 JPEG": Request(media.jpeg(640, 480)),
-        "1080p JPEG": Request(media.jpeg(1920, 1080)),
         "A4 200 dpi PNG": Request(media.page()),
     }
     header = ["Family", "File", "transformers", "mmproc, float32", "mmproc, uint8"]

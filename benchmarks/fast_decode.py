@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from benchmarks import media
-from benchmarks.harness import Settings, duration, on_cores, print_table, ratio, require_equal, time_in_turn
+from benchmarks.harness import Settings, on_cores, print_table, ratio, require_equal, time_in_turn
 from benchmarks.peers import MEGAPIXEL, Request, load_mmproc
 
 QUARTER = MEGAPIXEL // 4
@@ -24,22 +24,18 @@ def errors(exact: np.ndarray, fast: np.ndarray) -> list[str]:
 
 
 def measure(checkpoint: str, request: Request, rounds: int) -> list[str]:
-    cores = 2 if request.kind == "video" else 1
-    with on_cores(cores):
-        exact, fast = (load_mmproc(checkpoint, cores, fast_decode=mode) for mode in (False, True))
+    with on_cores(1):
+        exact, fast = (load_mmproc(checkpoint, 1, fast_decode=mode) for mode in (False, True))
         results = exact(request.ours), fast(request.ours)
         require_equal(*({"ids": result.input_ids, "grid": result.grid_thw} for result in results))
         times = time_in_turn(
             {"exact": lambda: exact(request.ours), "fast": lambda: fast(request.ours)}, rounds
         )
-    speed = [duration(times["exact"]), f"{duration(times['fast'])} ({ratio(times['exact'] / times['fast'])})"]
-    return speed + errors(*(result.items[0].pixels for result in results))
+    return [ratio(times["exact"] / times["fast"]), *errors(*(result.items[0].pixels for result in results))]
 
 
 def run(settings: Settings) -> None:
     requests = {
-        "10 s of 720p to 0.25 MP": Request(media.video(10), QUARTER),
-        "2 s of 720p to 0.25 MP, every frame": Request(media.video(2), QUARTER, 2 * media.FPS),
         "12 MP JPEG to 1 MP": Request(media.jpeg(4000, 3000), MEGAPIXEL),
         "12 MP JPEG to 0.25 MP": Request(media.jpeg(4000, 3000), QUARTER),
         "1080p JPEG to 1 MP": Request(media.jpeg(1920, 1080), MEGAPIXEL),
@@ -47,6 +43,4 @@ def run(settings: Settings) -> None:
     }
     checkpoint, rounds = settings.checkpoint("qwen2_5_vl"), settings.rounds(5)
     rows = [[name, *measure(checkpoint, request, rounds)] for name, request in requests.items()]
-    print_table(
-        "fast_decode", ["File", "Exact", "`fast_decode`", "Mean error", "Largest error", "PSNR"], rows
-    )
+    print_table("fast_decode", ["File", "Speed against exact", "Mean error", "Largest error", "PSNR"], rows)

@@ -116,7 +116,6 @@ def on_cpu(settings: Settings) -> tuple[str, Peers, list[Workload]]:
     work = [workload("1 image, 2 new tokens", size, [2])]
     if not settings.quick:
         work += [
-            workload("8 distinct images, 24 new tokens", size * 8, [24] * 8),
             workload("4 images with 4 questions each, 24 new tokens", size * 4, [24] * 16),
             workload("8 distinct images, 4 to 192 new tokens", size * 8, [4, 8, 12, 16, 24, 48, 96, 192]),
         ]

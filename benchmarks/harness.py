@@ -117,6 +117,18 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[objec
         page.write_text(text if replaced else f"{text}\n{table}", "utf-8")
 
 
+def headline(work: str, speed: str, memory: str = "") -> None:
+    """With --update-docs, put figures in the row of the README's table that starts with `work`."""
+    if os.environ.get(UPDATE_DOCS):
+        page = DOCS.parent / "README.md"
+        row = re.compile(rf"^(\| {re.escape(work)}[^|]*\|[^|]*\|).*", re.MULTILINE)
+        cells = f" {speed} | {memory} |" if memory else f" {speed} | |"
+        text, replaced = row.subn(lambda found: found[1] + cells, page.read_text("utf-8"))
+        if replaced != 1:
+            raise AssertionError(f"{replaced} rows of the README start with {work!r}")
+        page.write_text(text, "utf-8")
+
+
 def duration(seconds: float) -> str:
     if seconds >= 1:
         return f"{seconds:.2f} s"

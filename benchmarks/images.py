@@ -12,6 +12,7 @@ from benchmarks.harness import (
     UPDATE_DOCS,
     Settings,
     duration,
+    headline,
     on_cores,
     print_table,
     ratio,
@@ -64,35 +65,35 @@ def measure(ours: MultiModalProcessor, theirs: Transformers, request: Request, r
     return times
 
 
-def print_speed(results: Mapping[str, Times]) -> None:
-    peers = ["qwen-vl-utils", "float32", "uint8", "decode"]
+def gain(times: Times, peer: str, baseline: str = "transformers") -> str:
+    return f"{duration(times[peer])} ({ratio(times[baseline] / times[peer])})"
+
+
+def mean_gain(results: Mapping[str, Times], peer: str, baseline: str = "transformers") -> str:
+    return ratio(geometric_mean(times[baseline] / times[peer] for times in results.values()))
+
+
+def print_float32(results: Mapping[str, Times]) -> None:
+    peers = ["qwen-vl-utils", "float32"]
     rows = [
-        [name, duration(times["path"]), duration(times["PIL"])]
-        + [f"{duration(times[peer])} ({ratio(times['transformers'] / times[peer])})" for peer in peers]
+        [name, duration(times["path"]), duration(times["PIL"]), *(gain(times, peer) for peer in peers)]
         for name, times in results.items()
     ]
-    means = [geometric_mean(t["transformers"] / t[peer] for t in results.values()) for peer in peers]
-    rows.append(["**Geometric mean**", "", "", *(f"**{ratio(mean)}**" for mean in means)])
-    header = ["transformers, path", "transformers, PIL", "qwen-vl-utils", "mmproc, float32", "mmproc, uint8"]
-    print_table("Images, one thread", ["File", *header, "Decoding alone"], rows)
+    rows.append(["**Geometric mean**", "", "", *(f"**{mean_gain(results, peer)}**" for peer in peers)])
+    header = ["File", "transformers, path", "transformers, PIL", "qwen-vl-utils", "mmproc"]
+    print_table("Images to float32, one thread", header, rows)
+    headline("mmproc's own processor", mean_gain(results, "float32"))
 
 
 def print_uint8(results: Mapping[str, Times]) -> None:
-    speeds = {name: times["transformers, uint8"] / times["uint8"] for name, times in results.items()}
-    overheads = {name: times["uint8"] / times["decode"] for name, times in results.items()}
+    baseline = "transformers, uint8"
     rows = [
-        [name, duration(times["transformers, uint8"]), ratio(speeds[name]), ratio(overheads[name])]
-        for name, times in results.items()
+        [name, duration(times[baseline]), gain(times, "uint8", baseline)] for name, times in results.items()
     ]
-    means = [geometric_mean(speeds.values()), geometric_mean(overheads.values())]
-    rows.append(["**Geometric mean**", "", *(f"**{ratio(mean)}**" for mean in means)])
-    header = [
-        "File",
-        "transformers, uint8 patches",
-        "mmproc's speed against it",
-        "mmproc's time over decoding's",
-    ]
-    print_table("Images to uint8", header, rows)
+    mean = mean_gain(results, "uint8", baseline)
+    rows.append(["**Geometric mean**", "", f"**{mean}**"])
+    print_table("Images to uint8, one thread", ["File", "transformers, uint8 patches", "mmproc"], rows)
+    headline("The same to uint8", mean)
 
 
 def print_stages(results: Mapping[str, Times]) -> None:
@@ -119,7 +120,7 @@ def run(settings: Settings) -> None:
     with on_cores(1):
         ours, theirs = load_mmproc(checkpoint, threads=1), Transformers(checkpoint, threads=1)
         results = {name: measure(ours, theirs, case, settings.rounds(7)) for name, case in cases.items()}
-    print_speed(results)
+    print_float32(results)
     print_uint8(results)
     print_stages(results)
     if os.environ.get(UPDATE_DOCS):

@@ -14,7 +14,7 @@ from PIL import Image
 from torch.utils.data import DataLoader
 
 from benchmarks import media
-from benchmarks.harness import Settings, print_table, ratio, require_equal
+from benchmarks.harness import Settings, headline, print_table, ratio, require_equal
 from benchmarks.peers import Transformers, load_mmproc
 from mmproc import AutoProcessor, Collator
 
@@ -84,12 +84,14 @@ def measure(checkpoint: str, rounds: int) -> dict[tuple[str, str], float]:
 
 
 def run(settings: Settings) -> None:
-    rows = []
+    columns = [(peer, kind) for peer in ("Collator", "AutoProcessor") for kind in SOURCES]
+    rows, gains = [], []
     for family, title in MODELS.items():
         rates = measure(settings.checkpoint(family), settings.rounds(3))
         baseline = max(rates["transformers", kind] for kind in SOURCES)
-        for peer in ("Collator", "AutoProcessor"):
-            ours = [f"{rates[peer, kind]:.0f} ({ratio(rates[peer, kind] / baseline)})" for kind in SOURCES]
-            rows.append([title, f"`{peer}`", f"{baseline:.1f}", *ours])
-    header = ["Model", "With", "transformers, at best", "mmproc, from paths", "mmproc, from PIL images"]
+        gains += [rates[column] / baseline for column in columns]
+        ours = [f"{rates[column]:.0f} ({ratio(rates[column] / baseline)})" for column in columns]
+        rows.append([title, f"{baseline:.1f}", *ours])
+    header = ["Model", "transformers, at best", *(f"`{peer}`, {kind}" for peer, kind in columns)]
     print_table("Training samples a second", header, rows)
+    headline("Training batches", ratio(statistics.geometric_mean(gains)))

@@ -107,8 +107,8 @@ def run(settings: Settings) -> None:
         times, memory = zip(
             *(in_new_process(measure, checkpoint, m, settings.rounds(2)) for m in pair), strict=True
         )
-        rows.append([name, *map(duration, times), ratio(times[1] / times[0]), *map(megabytes, memory)])
-    header = ["Work", "Time", "At ten times", "Growth", "Added memory", "At ten times"]
+        rows.append([name, duration(times[1]), ratio(times[1] / times[0]), *map(megabytes, memory)])
+    header = ["Work", "Time of the larger", "Growth", "Added memory: the smaller", "The larger"]
     print_table("Ten times the usual size, on two threads", header, rows)
     with tempfile.TemporaryDirectory() as folder:
         rows = in_new_process(refuse, checkpoint, excesses(Path(folder), settings.quick))

@@ -11,7 +11,16 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks import media
-from benchmarks.harness import Settings, duration, megabytes, on_cores, print_table, ratio, require_equal
+from benchmarks.harness import (
+    Settings,
+    duration,
+    headline,
+    megabytes,
+    on_cores,
+    print_table,
+    ratio,
+    require_equal,
+)
 from benchmarks.peers import Request
 
 PROGRAMS = {
@@ -72,3 +81,5 @@ def run(settings: Settings) -> None:
     print_table(
         "Start-up", ["New process to first image", "Time", "Speed", "Peak memory", "Of transformers'"], rows
     )
+    share = memory["mmproc"] / memory["transformers"]
+    headline("A new process", ratio(seconds["transformers"] / seconds["mmproc"]), f"{share:.0%}")

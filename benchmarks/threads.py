@@ -37,7 +37,7 @@ def measure(
         }
         times = time_in_turn(calls, rounds)
     pairs = [(times[f"{way}, one"], times[f"{way}, two"]) for way in ("together", "apart", "decode")]
-    return [f"{len(chats) / a:.0f} → {len(chats) / b:.0f} ({ratio(a / b)})" for a, b in pairs]
+    return [f"{len(chats) / on_two:.0f} ({ratio(on_one / on_two)})" for on_one, on_two in pairs]
 
 
 def run(settings: Settings) -> None:
@@ -48,7 +48,7 @@ def run(settings: Settings) -> None:
             requests = [Request(media.jpeg(width, height, seed), MEGAPIXEL) for seed in range(count)]
             rows.append([f"{count} × {name}", *measure(one, two, requests, settings.rounds(9))])
     header = [
-        "Images a second, one thread → two",
+        "Images a second on two threads (against one)",
         "One request, `num_threads=2`",
         "A request each, two callers",
         "The JPEG decoder alone",

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from benchmarks import harness, media
-from benchmarks.harness import Settings, duration, in_new_process, megabytes, print_table, ratio
+from benchmarks.harness import Settings, duration, headline, in_new_process, megabytes, print_table, ratio
 from benchmarks.peers import Request, Transformers, load_mmproc
 
 CORES = 2
@@ -68,6 +68,8 @@ def compare(checkpoint: str, rounds: int) -> None:
     ]
     header = ["30 s of 720p H.264 at 2 fps", "Time", "Speed", "Added memory", "Of transformers'"]
     print_table("Video, two cores", header, rows)
+    share = memory["mmproc, uint8"] / memory["transformers"]
+    headline("30 s of 720p", ratio(times["transformers"] / times["mmproc, uint8"]), f"{share:.0%}")
 
 
 def compare_sparse(checkpoint: str, rounds: int) -> None:
