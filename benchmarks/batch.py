@@ -45,7 +45,7 @@ def measure(command: str, model: Path, rows: Path, output: Path) -> tuple[int, i
             time.sleep(0.25)
             with suppress(psutil.Error):
                 children = psutil.Process().children()
-                workers.extend(c.memory_info().rss for c in children if "batch.worker" in str(c.cmdline()))
+                workers.extend(c.memory_info().rss for c in children if "mmproc.worker" in str(c.cmdline()))
 
     threading.Thread(target=watch, daemon=True).start()
     summary = job(model, rows, output, config=GenerationConfig(max_new_tokens=2), workers=1)

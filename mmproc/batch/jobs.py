@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from mmproc import checks
-from mmproc.batch.answer.answering import BackendSpec, Outcome
-from mmproc.batch.answer.backends import backend_spec, server_spec
-from mmproc.batch.answer.engine_backend import EngineBackend
-from mmproc.batch.answer.local import answer_locally
+from mmproc.backends import backend_spec, server_spec
+from mmproc.backends.base import BackendSpec, Outcome
+from mmproc.backends.engine import EngineBackend
+from mmproc.batch.answer import answer_locally
 from mmproc.batch.job_options import JobOptions, job_option_names
 from mmproc.batch.output.digests import model_digest, model_files, option_digest
 from mmproc.batch.output.export import check_export, export_results
@@ -22,9 +22,9 @@ from mmproc.batch.output.provenance import PageCounts, Provenance
 from mmproc.batch.output.records import ANSWER_KIND, SHARD_KIND, Stamp, batch_response, is_cut_short
 from mmproc.batch.output.resuming import resume
 from mmproc.batch.output.shards import ShardWriter, claim_folder
-from mmproc.batch.prepare.pool import WorkerPool
-from mmproc.batch.prepare.preparing import Preparer
-from mmproc.batch.progress import Progress, Summary, count_answer, count_failure, count_success
+from mmproc.batch.pool import WorkerPool
+from mmproc.batch.prepare import Preparer
+from mmproc.batch.progress import Progress, Summary, count_answer, count_prepared
 from mmproc.batch.rows.inputs import ALLOW_OPTIONS, Rows, open_rows, with_media_policy
 from mmproc.batch.rows.row import Row
 from mmproc.batch.rows.row_options import ROW_OPTIONS, RowOptions
@@ -88,8 +88,7 @@ def run_batch(
         page_counts = PageCounts()
         source = stack.enter_context(open_rows(rows, row_options, job_options, page_counts.get))
         table = None if export is None else check_export(export, path, source.would_read)
-        preparer = Preparer(model, job_options, source.base_dir, "answer")
-        spec.set_up(preparer)
+        preparer = Preparer(model, job_options, source.base_dir, "answer", spec)
         stamp = _stamp(ANSWER_KIND, preparer, spec.kind.digested(spec.options))
         ledger = Ledger(path, stamp, retry_failed, retry_truncated, _provenance(preparer, page_counts))
         remainder = stack.enter_context(resume(source, ledger))
@@ -162,11 +161,9 @@ def dry_run(
         phases.enter("checking", summary, total)
         pool = stack.enter_context(WorkerPool(preparer, iter(source)))
         for row, prepared in pool:
+            count_prepared(summary, prepared)
             if isinstance(prepared, Failure):
-                count_failure(summary, prepared)
                 failures.append((row.line, row.id, prepared.message))
-            else:
-                count_success(summary, prepared.num_tokens)
     summary.failures = {row_id: f"line {line}: {message}" for line, row_id, message in sorted(failures)}
     summary.without_media = source.without_media
     summary.seconds = time.monotonic() - started
@@ -203,7 +200,7 @@ def _answering(
 ) -> AbstractContextManager[Iterator[tuple[Row, Outcome]]]:
     if not ray:
         return answer_locally(rows, preparer, backend, summary)
-    from mmproc.batch.ray.job import answer_on_ray
+    from mmproc.batch.ray_data.job import answer_on_ray
 
     return answer_on_ray(rows, preparer, backend, summary, ray, keywords)
 
@@ -224,10 +221,9 @@ def _write_shards(pool: WorkerPool, writer: ShardWriter, index: Ledger, summary:
             row, prepared = ready
             if isinstance(prepared, Failure):
                 index.append(row, {}, prepared)
-                count_failure(summary, prepared)
             else:
                 writer.add(row, prepared)
-                count_success(summary, prepared.num_tokens)
+            count_prepared(summary, prepared)
         elif pool.exhausted:
             return
         writer.flush_if_due()

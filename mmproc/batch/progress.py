@@ -17,6 +17,7 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 
+from mmproc.backends.base import Prepared
 from mmproc.protocols.openai.responses import ChatCompletion, Failure
 
 _LINE_SECONDS = 10
@@ -68,9 +69,12 @@ class Summary:
         return "\n".join(lines)
 
 
-def count_success(summary: Summary, prompt_tokens: int) -> None:
+def count_prepared(summary: Summary, outcome: Prepared | Failure) -> None:
     summary.rows += 1
-    summary.prompt_tokens += prompt_tokens
+    if isinstance(outcome, Failure):
+        summary.errors[outcome.code] += 1
+    else:
+        summary.prompt_tokens += outcome.num_tokens
 
 
 def count_answer(summary: Summary, completion: ChatCompletion | None, failure: Failure | None) -> None:
@@ -81,11 +85,6 @@ def count_answer(summary: Summary, completion: ChatCompletion | None, failure: F
     if completion:
         summary.prompt_tokens += completion["usage"]["prompt_tokens"]
         summary.completion_tokens += completion["usage"]["completion_tokens"]
-
-
-def count_failure(summary: Summary, failure: Failure) -> None:
-    summary.rows += 1
-    summary.errors[failure.code] += 1
 
 
 class Progress:

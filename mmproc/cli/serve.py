@@ -15,9 +15,9 @@ from mmproc.cli.model_flags import EngineFlags, ProcessorFlags, quiet_loading
 from mmproc.errors import OptionError
 
 if TYPE_CHECKING:
-    from mmproc.generation.engine import Engine
+    from mmproc.backends.base import Backend
     from mmproc.media import MediaPolicy
-    from mmproc.server.access import Access
+    from mmproc.server.options import Access
 
 app = typer.Typer()
 
@@ -48,7 +48,7 @@ class _AccessFlags:
     ] = None
 
     def rules(self, host: str) -> Access:
-        from mmproc.server.access import Access
+        from mmproc.server.options import Access
 
         own_name = [host] if re.fullmatch(r"[\w.-]+", host) else []  # an IPv6 address needs no mention
         return Access(
@@ -142,7 +142,8 @@ def serve(
     )
     loading = _processor_options(processor, media)
 
-    def load() -> Engine:
+    def load() -> Backend:
+        from mmproc.backends.engine import EngineBackend
         from mmproc.processor import MultiModalProcessor
 
         loaded = MultiModalProcessor.from_pretrained(model, **loading)
@@ -151,10 +152,8 @@ def serve(
             flags.conversation("Hi", None, None), chat_template_kwargs=options.chat_template_kwargs
         )
 
-        from mmproc.generation.engine import Engine
-
         quiet_loading()
-        return Engine.from_pretrained(loaded, **_engine_options(engine, processor))
+        return EngineBackend(loaded, _engine_options(engine, processor))
 
     process.serve(load, host, port, options)
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from mmproc import checks
+from mmproc.backends.base import Prepared
 from mmproc.errors import LimitError, RequestError
 from mmproc.inputs import ModelInputs
 from mmproc.processing.messages import media_parts, parse_messages
@@ -22,10 +23,9 @@ _PLAIN_KEYS = {
 
 
 class PreparedChat(NamedTuple):
-    """A request that is ready for the engine, and how its answer is to be sent."""
+    """A request that is ready for the back end, and how its answer is to be sent."""
 
-    request: ChatRequest
-    inputs: ModelInputs
+    prepared: Prepared
     stream: bool
     include_usage: bool
 
@@ -50,7 +50,8 @@ class Intake:
         inputs = self._processor(request.messages, max_model_len=limit, **options)
         if _has_media_options(request):
             self._check_item_sizes(inputs)
-        return PreparedChat(request, inputs, stream, include_usage)
+        prepared = Prepared(len(inputs), request.config, inputs, as_function_call=request.as_function_call)
+        return PreparedChat(prepared, stream, include_usage)
 
     def count_tokens(self, body: bytes | bytearray) -> int:
         """A prompt that is too long is counted as it is, unless an overflow policy would fit it."""

@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
+from mmproc.backends.base import Backend
 from mmproc.protocols.results import Usage
-
-if TYPE_CHECKING:
-    from mmproc.generation.engine import Engine
 
 _SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
 
@@ -17,7 +13,7 @@ _SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
 class Metrics:
     """One server's metrics, in a registry of their own."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, backend: Backend) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         self.responses = Counter("mmproc_responses", "Responses begun.", ["status"], registry=registry)
@@ -26,21 +22,8 @@ class Metrics:
         self.first_event = self._histogram("mmproc_first_token_seconds", "From a body to its first event.")
         self.duration = self._histogram("mmproc_request_seconds", "From a body to its whole answer.")
         self._tokens = Counter("mmproc_tokens", "Tokens of finished requests.", ["kind"], registry=registry)
-
-        def pages_in_use() -> int:
-            info = engine.info
-            return info.num_pages - info.free_pages - info.cached_pages
-
-        readings = {
-            "mmproc_kv_pages": ("Pages in the KV pool.", lambda: engine.info.num_pages),
-            "mmproc_kv_pages_in_use": ("Pages that requests hold.", pages_in_use),
-            "mmproc_preemptions": (
-                "Times that a request gave up its pages.",
-                lambda: engine.info.preemptions,
-            ),
-        }
-        for name, (meaning, read) in readings.items():
-            Gauge(name, meaning, registry=registry).set_function(read)
+        for name, meaning, read in backend.gauges():
+            Gauge(f"mmproc_{name}", meaning, registry=registry).set_function(read)
 
     def count(self, usage: Usage) -> None:
         self._tokens.labels("prompt").inc(usage.prompt_tokens)

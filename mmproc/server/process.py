@@ -9,12 +9,12 @@ import sys
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING
+from contextlib import closing
 
+from mmproc.backends.base import Backend
 from mmproc.cores import available_cores
 from mmproc.errors import MissingDependencyError, OptionError, OptionWarning
-from mmproc.server.access import Access
-from mmproc.server.options import ServerOptions
+from mmproc.server.options import Access, ServerOptions
 
 try:
     import uvicorn
@@ -25,8 +25,6 @@ except ModuleNotFoundError as error:
         f"mmproc serve needs {error.name}, from mmproc's 'server' extra: pip install 'mmproc[server]'"
     ) from error
 
-if TYPE_CHECKING:
-    from mmproc.generation.engine import Engine
 
 _LEAST_THREADS = 8  # a download may hold one for a minute
 # On a CPU, oneDNN and torch each keep a kernel for every shape of step, 1,024 of them in over 600 MB.
@@ -35,14 +33,15 @@ _MOST_KERNELS = 128
 _KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep a connection, so that they are first to close
 
 
-def serve(load: Callable[[], Engine], host: str, port: int, options: ServerOptions) -> None:
-    """Serve the engine that `load` gives. It returns after SIGTERM or Ctrl-C, once the requests are done."""
+def serve(load: Callable[[], Backend], host: str, port: int, options: ServerOptions) -> None:
+    """Serve the back end that `load` gives, until SIGTERM or Ctrl-C and then the last request's end."""
     for name in _KERNEL_CACHE_SIZES:  # read when torch first computes
         os.environ.setdefault(name, str(_MOST_KERNELS))
-    with _bound_socket(host, port, options.access) as listener, load() as engine:  # a bad port shows at once
+    # In this order, a bad port shows at once.
+    with _bound_socket(host, port, options.access) as listener, closing(load()) as backend:
         threads = ThreadPoolExecutor(max(_LEAST_THREADS, available_cores()), "mmproc-intake")
         config = uvicorn.Config(
-            create_app(engine, options, threads),
+            create_app(backend, options, threads),
             lifespan="off",
             ws="none",
             log_level="warning",

@@ -8,7 +8,7 @@ import time
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import Executor
 from contextlib import aclosing
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -16,6 +16,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import Receive, Scope, Send
 
+from mmproc.backends.base import Backend
 from mmproc.errors import DeviceError
 from mmproc.generation.events import Event
 from mmproc.protocols.openai.responses import chat_completion
@@ -27,16 +28,13 @@ from mmproc.server.intake import Intake, PreparedChat
 from mmproc.server.metrics import Metrics
 from mmproc.server.options import ServerOptions
 
-if TYPE_CHECKING:
-    from mmproc.generation.engine import Engine
-
 T = TypeVar("T")
 
 
-def create_app(engine: Engine, options: ServerOptions, threads: Executor) -> FastAPI:
+def create_app(backend: Backend, options: ServerOptions, threads: Executor) -> FastAPI:
     """The ASGI application. `threads` parse and preprocess the requests."""
-    metrics = Metrics(engine)
-    routes = _Routes(engine, options, threads, metrics)
+    metrics = Metrics(backend)
+    routes = _Routes(backend, options, threads, metrics)
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     app.add_middleware(Gate, options=options, metrics=metrics)
     if options.access.origins:  # outside the gate: a preflight has no key, and a page must see refusals too
@@ -58,29 +56,30 @@ def create_app(engine: Engine, options: ServerOptions, threads: Executor) -> Fas
 
 
 class _Routes:
-    def __init__(self, engine: Engine, options: ServerOptions, threads: Executor, metrics: Metrics) -> None:
-        self._engine = engine
+    def __init__(self, backend: Backend, options: ServerOptions, threads: Executor, metrics: Metrics) -> None:
+        assert backend.context_length is not None
+        self._backend = backend
         self._name = options.model_name
         self._threads = threads
         self._metrics = metrics
-        self._intake = Intake(engine.processor, engine.info.max_model_len, options)
+        self._intake = Intake(backend.processor, backend.context_length, options)
         self._device_fault: str | None = None
         self._card = {
             "id": options.model_name,
             "object": "model",
             "created": int(time.time()),
             "owned_by": "mmproc",
-            "max_model_len": engine.info.max_model_len,
+            "max_model_len": backend.context_length,
         }
 
     async def chat_completions(self, request: Request) -> Response:
         started = time.monotonic()
         chat = await self._in_thread(self._intake.prepare, request)
         events = self._events(chat, started)
-        as_function_call = chat.request.as_function_call
+        as_function_call = chat.prepared.as_function_call
         if chat.stream:
             writer = ChunkWriter(self._name, as_function_call, chat.include_usage)
-            return _EventStream(events, writer, chat.request.config.num_return_sequences or 1)
+            return _EventStream(events, writer, chat.prepared.config.num_return_sequences or 1)
         async with aclosing(events):
             (result,) = [event async for event in events if isinstance(event, GenerationResult)]
         return json_response(chat_completion(result, self._name, as_function_call))
@@ -111,10 +110,10 @@ class _Routes:
             raise as_http_error(error) from None
 
     async def _events(self, chat: PreparedChat, started: float) -> AsyncGenerator[Event]:
-        """The engine's events, counted. Any failure is an `HttpError`."""
+        """The back end's events, counted. Any failure is an `HttpError`."""
         is_first = True
         try:
-            async with aclosing(self._engine.astream(chat.inputs, chat.request.config)) as events:
+            async with aclosing(self._backend.stream(chat.prepared)) as events:
                 async for event in events:
                     if is_first:
                         self._metrics.first_event.observe(time.monotonic() - started)

@@ -2,11 +2,11 @@
 
 import pytest
 
+from mmproc.backends.base import Backend, BackendSpec
 from mmproc.batch import Summary
-from mmproc.batch.answer.answering import Backend, BackendSpec
-from mmproc.batch.answer.local import answer_locally
+from mmproc.batch.answer import answer_locally
 from mmproc.batch.job_options import JobOptions
-from mmproc.batch.prepare.preparing import Preparer
+from mmproc.batch.prepare import Preparer
 from mmproc.batch.rows.inputs import open_rows
 from mmproc.errors import BatchError, RequestError
 from mmproc.protocols.openai.responses import Failure

@@ -15,8 +15,8 @@ import pytest
 from mmproc import MediaPolicy
 from mmproc.batch import Shards, dry_run, preprocess
 from mmproc.batch.job_options import JobOptions
-from mmproc.batch.prepare.pool import WorkerPool
-from mmproc.batch.prepare.preparing import Preparer
+from mmproc.batch.pool import WorkerPool
+from mmproc.batch.prepare import Preparer
 from mmproc.batch.rows.inputs import open_rows
 from mmproc.errors import OptionError, PolicyError, SourceError
 from tests.batch.helpers import read, value, wait_until
@@ -97,7 +97,7 @@ def test_downloads_stay_within_the_queues_bytes(model, folder, sites):
 
 
 def test_what_is_fetched_ahead_fails_as_it_does_in_a_worker(model, folder, sites, monkeypatch):
-    monkeypatch.setattr("mmproc.batch.prepare.fetching._LARGEST_FILE_BYTES", 20_000)
+    monkeypatch.setattr("mmproc.batch.pool._LARGEST_FILE_BYTES", 20_000)
     allowed, forbidden = sites
     allowed.open.set()
     rows = [

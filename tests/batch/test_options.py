@@ -8,19 +8,19 @@ import sys
 import numpy as np
 import pytest
 
+from mmproc.backends.base import BackendSpec
+from mmproc.backends.engine import EngineBackend
 from mmproc.batch import preprocess, run_batch
-from mmproc.batch.answer.answering import BackendSpec
-from mmproc.batch.answer.engine_backend import EngineBackend
 from mmproc.batch.job_options import JobOptions
 from mmproc.batch.output.digests import model_digest
-from mmproc.batch.prepare.preparing import Preparer
+from mmproc.batch.prepare import Preparer
 from mmproc.checkpoint.files import Checkpoint
 from mmproc.errors import OptionError
 from tests.batch.helpers import SHORT, chat
 
 
 def test_a_worker_keeps_only_its_recent_pictures(model, tmp_path, monkeypatch):
-    monkeypatch.setattr("mmproc.batch.prepare.preparing._CACHE_ITEMS", 2)
+    monkeypatch.setattr("mmproc.batch.prepare._CACHE_ITEMS", 2)
     preparer = pickle.loads(pickle.dumps(Preparer(model, JobOptions(workers=1), tmp_path)))
 
     def pixels(shade):

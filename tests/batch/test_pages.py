@@ -11,8 +11,7 @@ from mmproc.batch import Shards, dry_run, preprocess
 from mmproc.batch.job_options import JobOptions
 from mmproc.batch.output.ledger import Ledger
 from mmproc.batch.output.records import Stamp
-from mmproc.batch.prepare.fetching import self_contained
-from mmproc.batch.prepare.preparing import Preparer
+from mmproc.batch.prepare import Preparer
 from mmproc.batch.rows.row import Row, digest_of
 from mmproc.errors import OptionError
 from tests.batch.helpers import read, value, write_archive
@@ -90,7 +89,7 @@ def test_a_long_document_in_an_archive_is_not_copied_for_each_page(model, tmp_pa
     archive = write_archive(tmp_path / "a.zip", {"long.tif": tiff.getvalue()})
     rows = read(archive, prompt="Read.")
     assert all(len(row.payload) < 1000 for row in rows)
-    whole = [value(self_contained(row)) for row in rows]
+    whole = [{**value(row), "document": row.document} for row in rows]
     assert [row.digest for row in rows] == list(map(digest_of, whole))
 
     (tmp_path / "long.tif").write_bytes(tiff.getvalue())

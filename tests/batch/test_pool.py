@@ -7,9 +7,9 @@ import time
 import psutil
 import pytest
 
+from mmproc.batch import pool
 from mmproc.batch.job_options import JobOptions
-from mmproc.batch.prepare import pool
-from mmproc.batch.prepare.preparing import Preparer
+from mmproc.batch.prepare import Preparer
 from mmproc.batch.rows.inputs import open_rows
 from mmproc.errors import BatchError
 from mmproc.worker import Worker

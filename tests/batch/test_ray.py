@@ -75,11 +75,11 @@ import json, signal, sys
 from pathlib import Path
 import ray
 from mmproc import GenerationConfig, MMProcError
-from mmproc.batch.ray.stages import answer_stage, generate_stage, preprocess_stage
+from mmproc.batch.ray_data import answer_stage, generate_stage, preprocess_stage
 from mmproc.batch.rows.tables.records import row_of_record
-from mmproc.batch.ray.connection import connected
+from mmproc.batch.ray_data.connection import connected
 from mmproc.batch import run_batch
-from mmproc.batch.answer.answering import BackendSpec
+from mmproc.backends.base import BackendSpec
 from tests.batch.helpers import SHORT, Crash, Dying, chat
 
 model, folder = sys.argv[1:]
@@ -150,7 +150,7 @@ def test_ray_still_has_the_private_names_and_they_are_put_back(monkeypatch):
     from ray._private import ray_constants, services
     from ray._private.node import Node
 
-    from mmproc.batch.ray.connection import connected
+    from mmproc.batch.ray_data.connection import connected
 
     def settings():
         variable = os.environ.get(ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR)
@@ -161,7 +161,9 @@ def test_ray_still_has_the_private_names_and_they_are_put_back(monkeypatch):
     assert "ray_constants.ENABLE_RAY_CLUSTER" in inspect.getsource(services)
     before, at_start = settings(), []
     monkeypatch.setattr(ray, "init", lambda *_, **__: at_start.append(settings()))
-    monkeypatch.setattr("mmproc.batch.ray.connection._silence_ray_data", lambda: None)  # it would outlast us
+    monkeypatch.setattr(
+        "mmproc.batch.ray_data.connection._silence_ray_data", lambda: None
+    )  # it would outlast us
     with connected(True):
         [(variable, is_cluster, start_api_server)] = at_start
     assert (variable, is_cluster) == ("0", False)

@@ -19,13 +19,14 @@ import pytest
 from PIL import Image
 
 from mmproc import GenerationConfig, MultiModalProcessor, load_image
+from mmproc.backends.base import BackendSpec
+from mmproc.backends.remote import client
+from mmproc.backends.remote.backend import RemoteBackend
+from mmproc.backends.remote.client import RemoteOptions, key_variable
 from mmproc.batch import run_batch
-from mmproc.batch.answer.answering import Answerer
-from mmproc.batch.answer.remote import client
-from mmproc.batch.answer.remote.backend import RemoteBackend
-from mmproc.batch.answer.remote.options import RemoteOptions, key_variable
+from mmproc.batch.answer import Answerer
 from mmproc.batch.job_options import JobOptions
-from mmproc.batch.prepare.preparing import Preparer
+from mmproc.batch.prepare import Preparer
 from mmproc.errors import BatchError, ContextLengthError, OptionError, OptionWarning, RequestError
 from mmproc.protocols.config.fields import TYPES
 from mmproc.protocols.openai.responses import Failure
@@ -51,6 +52,7 @@ ANSWER = {
 }
 GREETING = [{"role": "user", "content": "Hi"}]
 UNUSED_URL = "http://127.0.0.1:1/v1"  # for packing, which sends nothing
+UNUSED = BackendSpec(RemoteBackend, {"base_url": UNUSED_URL})
 
 
 @pytest.fixture(autouse=True)
@@ -118,8 +120,9 @@ def complete(url, **options):
 
 def packer(model, **options):
     """Makes the body that a job would send for a row."""
-    preparer = Preparer(model, JobOptions.from_keywords(options, default_workers=1), SAMPLES)
-    preparer.packer = RemoteBackend.packer(preparer.processor, preparer.options, {"base_url": UNUSED_URL})
+    preparer = Preparer(
+        model, JobOptions.from_keywords(options, default_workers=1), SAMPLES, "answer", UNUSED
+    )
     return lambda row: json.loads(preparer(row).packed.data)
 
 
@@ -557,8 +560,7 @@ def calling(name, arguments, reason="tool_calls"):
 
 @functools.cache
 def preparer_of(model):
-    preparer = Preparer(model, JobOptions.from_keywords({}, default_workers=1), SAMPLES)
-    preparer.packer = RemoteBackend.packer(preparer.processor, preparer.options, {"base_url": UNUSED_URL})
+    preparer = Preparer(model, JobOptions.from_keywords({}, default_workers=1), SAMPLES, "answer", UNUSED)
     return preparer
 
 

@@ -14,8 +14,8 @@ from PIL import Image
 from safetensors import safe_open
 
 from mmproc import EncodingRegistry, GenerationConfig, ImageProcessorRegistry, MultiModalProcessor
+from mmproc.backends.base import Prepared
 from mmproc.batch.output import codec
-from mmproc.batch.prepare.preparing import Prepared
 from mmproc.cache import MemoryCache
 from mmproc.cli.picture import save_sheet
 from mmproc.encodings import Encoding

@@ -2,14 +2,14 @@
 
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 from fastapi.testclient import TestClient
 
-from mmproc import Engine
+from mmproc.backends.engine import EngineBackend
 from mmproc.errors import OptionError
-from mmproc.server.access import Access
-from mmproc.server.options import ServerOptions
+from mmproc.server.options import Access, ServerOptions
 from mmproc.server.process import serve
 from mmproc.server.routes import create_app
 from tests.server.servers import ask
@@ -24,9 +24,10 @@ def options_with(access):
 
 @pytest.fixture(scope="module")
 def client_of(checkpoint):
-    with Engine.from_pretrained(checkpoint("qwen3_vl"), "cpu") as engine, ThreadPoolExecutor(1) as threads:
+    backend = EngineBackend(checkpoint("qwen3_vl"), {"device": "cpu"})
+    with closing(backend), ThreadPoolExecutor(1) as threads:
         yield lambda access: TestClient(
-            create_app(engine, options_with(access), threads), "http://localhost:8000"
+            create_app(backend, options_with(access), threads), "http://localhost:8000"
         )
 
 

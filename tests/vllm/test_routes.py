@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from mmproc import GenerationConfig
+from mmproc.backends import backend_spec
 from mmproc.batch import run_batch
-from mmproc.batch.answer.backends import backend_spec
 from mmproc.batch.job_options import JobOptions
 from mmproc.batch.output import codec
 from mmproc.batch.output.digests import option_digest
-from mmproc.batch.prepare.preparing import Preparer
+from mmproc.batch.prepare import Preparer
 from mmproc.errors import MissingDependencyError, OptionError, OptionWarning
 from mmproc.interop.vllm import checked
 from mmproc.interop.vllm.ordinary import PicturePrompt
@@ -23,8 +23,13 @@ ROW = {"prompt": "Why?", "image": "cat.jpg", "video": "clip.mp4", "max_tokens": 
 
 
 def prepared(model, row, engine_options, **options):
-    preparer = Preparer(model, JobOptions.from_keywords(options, default_workers=1), SAMPLES)
-    backend_spec("vllm", engine_options).set_up(preparer)
+    preparer = Preparer(
+        model,
+        JobOptions.from_keywords(options, default_workers=1),
+        SAMPLES,
+        "answer",
+        backend_spec("vllm", engine_options),
+    )
     return codec.loads(codec.dumps(preparer(row)))  # as between Ray's stages
 
 
@@ -83,7 +88,7 @@ def test_a_job_may_resume_on_other_gpus_but_not_with_another_processor():
 
 
 def test_on_ray_an_engine_takes_the_gpus_that_it_asks_for(monkeypatch):
-    stages = pytest.importorskip("mmproc.batch.ray.stages")
+    stages = pytest.importorskip("mmproc.batch.ray_data")
 
     class Dataset:
         def map_batches(self, _, compute, num_gpus, **options):

@@ -15,7 +15,7 @@ import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from mmproc.batch.prepare.preparing import Packed, Prepared
+from mmproc.backends.base import Packed, Prepared
 from mmproc.cache import seal
 from mmproc.errors import BatchError
 from mmproc.inputs import DelegatedInputs, ModelInputs, Turn
@@ -133,6 +133,8 @@ def decode(tensor: Callable[[str], NDArray[Any]], number: int) -> Prepared:
             for item in description["items"]
         ),
         changes=tuple(description["changes"]),
+        # A shard has no field for it: the sentence's first words are part of the format.
+        is_truncated=any(change.startswith("truncated the prompt") for change in description["changes"]),
         turns=None if turns is None else tuple(Turn(*turn) for turn in turns),
     )
     if "arrays" in description:

@@ -11,10 +11,10 @@ from typing import NamedTuple, Self, overload
 
 from safetensors import SafetensorError, safe_open
 
+from mmproc.backends.base import Prepared
 from mmproc.batch.output import codec
 from mmproc.batch.output.ledger import Ledger
 from mmproc.batch.output.records import SHARD_KIND, read_records, sort_key
-from mmproc.batch.prepare.preparing import Prepared
 from mmproc.batch.rows.row import Row
 from mmproc.batch.scratch import writing
 from mmproc.errors import BatchError, located

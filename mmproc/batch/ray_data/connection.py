@@ -1,9 +1,10 @@
-"""Connects this process to Ray for the length of a job."""
+"""Connects this process to Ray for the length of a job, and keeps a Ray that it starts on this machine."""
 
 from __future__ import annotations
 
 import logging
 import os
+import pkgutil
 import signal
 import socket
 import tempfile
@@ -14,7 +15,6 @@ from typing import Any
 
 import ray
 
-from mmproc.batch.ray.private_api import confined_to_this_machine
 from mmproc.errors import BatchError
 
 _LOG_LEVEL = "RAY_BACKEND_LOG_LEVEL"
@@ -37,7 +37,7 @@ def connected(address: bool | str) -> Iterator[None]:
         stack.enter_context(_environment({_LOG_LEVEL: os.environ.get(_LOG_LEVEL, "fatal")}))
         if address == "local":
             stack.enter_context(_environment(_PRIVATE_ENVIRONMENT))
-            stack.enter_context(confined_to_this_machine())
+            stack.enter_context(_confined_to_this_machine())
         stack.callback(ray.shutdown)
         _connect(address)
         _silence_ray_data()
@@ -73,6 +73,38 @@ def _silence_ray_data() -> None:
     context.enable_progress_bars = False
     context.print_on_execution_start = False
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+
+
+@contextmanager
+def _confined_to_this_machine() -> Iterator[None]:
+    """While inside, a Ray that this process starts listens on loopback and asks no metadata service.
+
+    No public switch does that, so here is every use of Ray's private names. A release without one is refused.
+    """
+    with ExitStack() as undo:
+        try:
+            # Ray read this from the environment when it was imported, and picks its address by it.
+            _replace("ray._private.ray_constants", "ENABLE_RAY_CLUSTER", False, undo)
+            # Even with the dashboard and usage reports off, Ray starts this process, and it asks the cloud
+            # providers' metadata services where it runs.
+            _replace("ray._private.node:Node", "start_api_server", _start_no_api_server, undo)
+        except (AttributeError, ImportError) as error:
+            raise BatchError(
+                f"mmproc cannot keep Ray {ray.__version__} on loopback ({error}); "
+                "install Ray 2.61, or start Ray yourself and give its address"
+            ) from None
+        yield
+
+
+def _replace(owner_name: str, attribute: str, value: object, undo: ExitStack) -> None:
+    owner = pkgutil.resolve_name(owner_name)
+    original = getattr(owner, attribute)  # raises if it is gone, since setting it would then do nothing
+    undo.callback(setattr, owner, attribute, original)
+    setattr(owner, attribute, value)
+
+
+def _start_no_api_server(node: Any, **_: object) -> None:
+    node._webui_url = ""
 
 
 @contextmanager

@@ -9,19 +9,25 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import ray
-from ray.data import ActorPoolStrategy, Dataset
-
 from mmproc import checks
-from mmproc.batch.answer.answering import BackendSpec
-from mmproc.batch.answer.backends import backend_spec
+from mmproc.backends import backend_spec
+from mmproc.backends.base import BackendSpec
 from mmproc.batch.job_options import JobOptions
-from mmproc.batch.ray.actors import Generate, Preprocess
 from mmproc.batch.rows.tables.records import row_of_record
 from mmproc.checkpoint.files import FINE_TUNE_OPTIONS
-from mmproc.errors import OptionError
+from mmproc.errors import MissingDependencyError, OptionError
 from mmproc.processing.examples import without_empty_media
 from mmproc.protocols.config.generation_config import GenerationConfig
+
+try:
+    import ray
+    from ray.data import ActorPoolStrategy, Dataset
+
+    from mmproc.batch.ray_data.actors import Generate, Preprocess
+except ImportError as error:
+    raise MissingDependencyError("running on Ray needs mmproc's 'ray' extra") from error
+
+__all__ = ["generate_stage", "preprocess_stage"]
 
 BATCH_ROWS = 8
 _BATCHES_IN_ENGINE = 32
@@ -96,7 +102,7 @@ def answer_stage(
     config = checks.instance_or_default("config", config, GenerationConfig)
     engines = checks.integer("engines", engines or 0)
     gpus_each = backend.kind.gpus(backend.options)
-    device, actors = _place_actors(backend.options.get("device"), engines, gpus_each)
+    device, actors = _device_and_actors(backend.options.get("device"), engines, gpus_each)
     backend = replace(backend, options={**_with_portable_names(backend.options), "device": device})
     if backend.processor_options is not None:
         backend = replace(backend, processor_options=_with_portable_names(backend.processor_options))
@@ -112,7 +118,7 @@ def answer_stage(
     )
 
 
-def _place_actors(device: str | None, engines: int, gpus_each: int) -> tuple[str, int]:
+def _device_and_actors(device: str | None, engines: int, gpus_each: int) -> tuple[str, int]:
     """The device, and how many actors: `engines` if above 0, else what the GPUs allow, or one on the CPU."""
     if device not in (None, "cpu", "cuda"):
         raise OptionError(

@@ -3,17 +3,38 @@
 from __future__ import annotations
 
 import math
+import pickle
 import threading
-from collections import deque
-from collections.abc import Iterator
+import weakref
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, Self
 
-from mmproc.batch.prepare.fetching import FetchQueue, SharedDocument, fetch, is_worth_fetching
-from mmproc.batch.prepare.preparing import Prepared, Preparer
+from mmproc.backends.base import Prepared
+from mmproc.batch.prepare import Preparer
+from mmproc.batch.rows.kinds import replace_sources
 from mmproc.batch.rows.row import Row
+from mmproc.batch.scratch import scratch_file, writing
+from mmproc.errors import LimitError, MMProcError
+from mmproc.limits import Limits
+from mmproc.media import MediaPolicy, Source, open_source
+from mmproc.media.formats import PDF
+from mmproc.media.sources.base import Encoded
+from mmproc.media.sources.files import FileSource
+from mmproc.media.sources.transfer import FailedDownload
+from mmproc.media.sources.urls import host_of
 from mmproc.protocols.openai.responses import Failure
 from mmproc.worker import Worker
+
+# Beyond either of these, the worker downloads for itself: latency is then a small part of the row's time.
+_LARGEST_FILE_BYTES = 16 * 2**20
+_MOST_URLS_IN_A_ROW = 8
+
+_MOST_ROWS_AT_ONCE = 128
+_FIRST_GUESS_BYTES = 4 * 2**20
 
 _MOST_ROWS_AHEAD = 256
 _MOST_DOCUMENTS_AHEAD = 64  # each is an open file
@@ -24,7 +45,7 @@ class _Work(NamedTuple):
     payload: bytes
     nbytes: int
     """What it adds to the queue. A shared document counts with its first page."""
-    document: SharedDocument | None = None
+    document: _SharedDocument | None = None
     """Held here so that it lasts until the row is prepared."""
 
 
@@ -36,23 +57,23 @@ class WorkerPool:
     `rows` is read only on the consumer's thread, since many iterators need that.
     """
 
-    def __init__(self, preparer: Preparer, rows: Iterator[Row]) -> None:
+    def __init__(self, preparer: Preparer, rows: Iterator[Row], workers: int | None = None) -> None:
         options = preparer.options
         self._rows = rows
         self._queue_bytes = options.queue_bytes
         self._changed = threading.Condition()
-        self._fetch = partial(fetch, policy=preparer.media_policy, limits=options.limits)
-        self._to_fetch = FetchQueue(options.downloads_per_host)
+        self._fetch = partial(_fetch, policy=preparer.media_policy, limits=options.limits)
+        self._to_fetch = _FetchQueue(options.downloads_per_host)
         self._to_fetch_bytes = 0
         self._todo = deque[_Work]()
-        self._document: tuple[bytes, SharedDocument] | None = None  # the one whose pages are being read
+        self._document: tuple[bytes, _SharedDocument] | None = None  # the one whose pages are being read
         self._todo_bytes = 0
         self._ready = deque[tuple[Row, Prepared | Failure]]()
         self._ready_bytes = 0
         self._rows_ahead = 0  # read from the input, and not yet taken
         self._fault: Exception | None = None  # what stopped a worker's thread, for the consumer to raise
         self._closed = False
-        self._workers = [Worker(preparer, options.row_timeout) for _ in range(options.workers)]
+        self._workers = [Worker(preparer, options.row_timeout) for _ in range(workers or options.workers)]
         self._threads = [
             threading.Thread(target=self._work, args=[worker], daemon=True) for worker in self._workers
         ]
@@ -77,6 +98,10 @@ class WorkerPool:
     def __iter__(self) -> Iterator[tuple[Row, Prepared | Failure]]:
         while ready := self.take():
             yield ready
+
+    def refill(self, rows: Iterator[Row]) -> None:
+        """Go on with these rows, once the earlier ones have all been taken."""
+        self._rows = rows
 
     @property
     def exhausted(self) -> bool:
@@ -115,7 +140,7 @@ class WorkerPool:
                     self._ready.append((row.without_payload(), row.payload))
                 elif page:
                     self._add_work(page)
-                elif is_worth_fetching(row.urls):
+                elif _is_worth_fetching(row.urls):
                     self._to_fetch.add(row)
                     self._to_fetch_bytes += len(row.payload)
                     self._start_downloads()
@@ -129,8 +154,8 @@ class WorkerPool:
             self._document = None
             return None
         nbytes = 0
-        if self._document is None or self._document[0] is not row.document:
-            self._document = row.document, SharedDocument(row.document)
+        if self._document is None or self._document[0] != row.document:
+            self._document = row.document, _SharedDocument(row.document)
             nbytes = max(len(row.document), self._queue_bytes // _MOST_DOCUMENTS_AHEAD)
         document = self._document[1]
         payload = document.put_in(row.payload)
@@ -195,3 +220,93 @@ class WorkerPool:
 
 def _size(outcome: Prepared | Failure) -> int:
     return 0 if isinstance(outcome, Failure) else outcome.nbytes
+
+
+class _FetchQueue:
+    """The rows that wait for their downloads, and which of them may start. It has no threads and no lock.
+
+    A download's size is not known beforehand, so each is taken to be as large as the largest recent one.
+    """
+
+    def __init__(self, downloads_per_host: int) -> None:
+        self._downloads_per_host = downloads_per_host
+        self._waiting: dict[frozenset[str], deque[Row]] = {}  # by their hosts
+        self._running_by_host = Counter[str]()
+        self._recent_sizes = deque[int](maxlen=64)
+        self.running = 0
+
+    def add(self, row: Row) -> None:
+        self._waiting.setdefault(_hosts(row), deque()).append(row)
+
+    def start_next(self, free_bytes: float) -> Row | None:
+        """A row whose hosts are not too busy, if it and the running ones should fit in `free_bytes`."""
+        if not self._waiting or self.running == _MOST_ROWS_AT_ONCE:
+            return None
+        if (self.running + 1) * max(self._recent_sizes, default=_FIRST_GUESS_BYTES) > free_bytes:
+            return None
+        hosts = next(filter(self._have_room, self._waiting), None)
+        if hosts is None:
+            return None
+        rows = self._waiting.pop(hosts)
+        row = rows.popleft()
+        if rows:
+            self._waiting[hosts] = rows  # now at the back, so that the hosts take turns
+        self._running_by_host.update(hosts)
+        self.running += 1
+        return row
+
+    def finish(self, row: Row, nbytes: int) -> None:
+        self._running_by_host -= Counter(_hosts(row))
+        self._recent_sizes.append(nbytes)
+        self.running -= 1
+
+    def _have_room(self, hosts: frozenset[str]) -> bool:
+        return all(self._running_by_host[host] < self._downloads_per_host for host in hosts)
+
+
+def _hosts(row: Row) -> frozenset[str]:
+    return frozenset(map(host_of, row.urls))
+
+
+def _is_worth_fetching(urls: Sequence[str]) -> bool:
+    return 0 < len(urls) <= _MOST_URLS_IN_A_ROW
+
+
+def _fetch(payload: bytes, urls: Sequence[str], policy: MediaPolicy, limits: Limits) -> bytes:
+    """The pickled row with a download in place of each of its URLs, which are fetched one at a time.
+
+    An image may only now turn out to be a document. All its pages then stay in this row.
+    """
+    small_files = replace(limits, max_download_bytes=min(limits.max_download_bytes, _LARGEST_FILE_BYTES))
+    downloads: dict[str, Source | FailedDownload] = {}
+    for url in urls:
+        try:
+            downloads[url] = open_source(url, policy, small_files)
+        except LimitError:  # the worker holds it to the job's own limits
+            continue
+        except MMProcError as error:
+            downloads[url] = FailedDownload(error)
+    row = replace_sources(pickle.loads(payload), lambda url: downloads.get(url, url))
+    image = row.get("image")
+    if isinstance(image, Encoded) and image.kind() in (PDF, "TIFF") and row.get("document") is None:
+        row["document"] = row.pop("image")
+    return pickle.dumps(row, protocol=5)
+
+
+class _SharedDocument:
+    """A long file from a table or an archive, written out once for all its pages' workers to read.
+
+    The copy has no name, and is freed with the last reference to this.
+    """
+
+    def __init__(self, content: bytes) -> None:
+        stack = ExitStack()
+        weakref.finalize(self, stack.close)
+        with writing("the temporary copy of a document"):
+            path = stack.enter_context(scratch_file())
+            path.write_bytes(content)
+        self._source = FileSource(str(path), f"data of {len(content):,} bytes")
+        self._source.digest()  # which it keeps, so that no page hashes the file again
+
+    def put_in(self, payload: bytes) -> bytes:
+        return pickle.dumps({**pickle.loads(payload), "document": self._source}, protocol=5)

@@ -12,17 +12,15 @@ from typing import Any
 
 import msgspec
 
-from mmproc.batch.answer.answering import Backend, Outcome
-from mmproc.batch.answer.remote.body import BodyPacker
-from mmproc.batch.answer.remote.client import ChatClient
-from mmproc.batch.answer.remote.options import RemoteOptions
-from mmproc.batch.answer.remote.replies import answer_failure
-from mmproc.batch.job_options import JobOptions
-from mmproc.batch.prepare.preparing import Prepared, RowPacker
+from mmproc.backends.base import Backend, Outcome, Packer, Prepared
+from mmproc.backends.remote.body import BodyPacker
+from mmproc.backends.remote.client import ChatClient, RemoteOptions
+from mmproc.backends.remote.replies import answer_failure
 from mmproc.errors import OptionError, OptionWarning
 from mmproc.generation.decoding.controls import control_tokens
 from mmproc.media.sources.transfer import THREAD_NAME
 from mmproc.processor import MultiModalProcessor
+from mmproc.protocols.config.generation_config import GenerationConfig
 from mmproc.protocols.openai.responses import ChatCompletion, Failure
 
 _STEP_SECONDS = 0.02  # after this, the job may have another row to add
@@ -40,8 +38,16 @@ class RemoteBackend(Backend):
     """Its options are those of `RemoteOptions`."""
 
     @classmethod
-    def packer(cls, processor: MultiModalProcessor, job: JobOptions, options: Mapping[str, Any]) -> RowPacker:
-        return BodyPacker(processor, job, _model_name(processor, RemoteOptions.of(options)))
+    def packer(
+        cls,
+        processor: MultiModalProcessor,
+        options: Mapping[str, Any],
+        config: GenerationConfig,
+        processor_options: Mapping[str, Any],
+    ) -> Packer:
+        return BodyPacker(
+            processor, _model_name(processor, RemoteOptions.of(options)), config, processor_options
+        )
 
     @classmethod
     def digested(cls, options: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -51,7 +57,7 @@ class RemoteBackend(Backend):
     def __init__(self, model: str | MultiModalProcessor, options: Mapping[str, Any]) -> None:
         assert isinstance(model, MultiModalProcessor)
         self._options = RemoteOptions.of(options)
-        self._tokenizer = model.tokenizer
+        self.processor = model
         self._client = ChatClient(self._options, _model_name(model, self._options))
         self._rows: dict[int, Prepared] = {}  # those in flight
         self._ended: queue.SimpleQueue[tuple[int, Outcome | Exception]] = queue.SimpleQueue()
@@ -143,7 +149,7 @@ class RemoteBackend(Backend):
         usage["completion_tokens"] = usage.get("completion_tokens") or sum(
             max_tokens
             if max_tokens and choice["finish_reason"] == "length"
-            else len(self._tokenizer.encode(choice["message"]["content"] or ""))
+            else len(self.processor.tokenizer.encode(choice["message"]["content"] or ""))
             for choice in completion["choices"]
         )
         usage["total_tokens"] = (

@@ -1,4 +1,7 @@
-"""Chooses a job's back end. Each is imported only when it is chosen."""
+"""Who answers, for jobs and for the server: mmproc's engine, vLLM, or a remote server.
+
+`base.py` has their one interface. Each imports its heavy parts only when it is chosen.
+"""
 
 from __future__ import annotations
 
@@ -6,8 +9,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from mmproc import checks
-from mmproc.batch.answer.answering import BackendSpec
-from mmproc.batch.answer.engine_backend import EngineBackend
+from mmproc.backends.base import BackendSpec
+from mmproc.backends.engine import EngineBackend
 from mmproc.errors import OptionError
 
 
@@ -15,14 +18,14 @@ def backend_spec(name: str | None, options: Mapping[str, Any]) -> BackendSpec:
     """An engine by its name, which is "mmproc" by default."""
     if name is None or checks.choice("backend", name, ["mmproc", "vllm"]) == "mmproc":
         return BackendSpec(EngineBackend, options)
-    from mmproc.batch.answer.vllm_backend import VllmBackend
+    from mmproc.backends.vllm import VllmBackend
 
     return BackendSpec(VllmBackend, options)
 
 
 def server_spec(base_url: str, served_model_name: str | None, options: Mapping[str, Any]) -> BackendSpec:
     """A server that speaks OpenAI's API."""
-    from mmproc.batch.answer.remote.backend import RemoteBackend
+    from mmproc.backends.remote.backend import RemoteBackend
 
     for name in ("device", "dtype"):
         if options.get(name) is not None:

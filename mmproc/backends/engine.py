@@ -1,13 +1,13 @@
-"""Answers rows with mmproc's own engine."""
+"""Answers with mmproc's own engine: the paged one, or transformers for a model that it cannot run."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import AsyncGenerator, Iterator, Mapping
 from typing import Any
 
-from mmproc.batch.answer.answering import Backend, Outcome
-from mmproc.batch.prepare.preparing import Prepared
+from mmproc.backends.base import Backend, Gauge, Outcome, Prepared
 from mmproc.errors import DeviceError
+from mmproc.generation.events import Event
 from mmproc.processor import MultiModalProcessor
 from mmproc.protocols.openai.responses import Failure, chat_completion
 
@@ -19,7 +19,7 @@ class EngineBackend(Backend):
         from mmproc.generation.engine import Engine  # imports torch
 
         self._engine = Engine.from_pretrained(model, **options)
-        self._model_name = self._engine.processor.checkpoint.name
+        self.processor = self._engine.processor
         info = self._engine.info
         self.context_length = info.max_model_len
         self._settings = {
@@ -31,6 +31,17 @@ class EngineBackend(Backend):
     @property
     def settings(self) -> Mapping[str, Any]:
         return self._settings
+
+    def gauges(self) -> Iterator[Gauge]:
+        engine = self._engine
+
+        def pages_in_use() -> int:
+            info = engine.info
+            return info.num_pages - info.free_pages - info.cached_pages
+
+        yield Gauge("kv_pages", "Pages in the KV pool.", lambda: engine.info.num_pages)
+        yield Gauge("kv_pages_in_use", "Pages that requests hold.", pages_in_use)
+        yield Gauge("preemptions", "Times that a request gave up its pages.", lambda: engine.info.preemptions)
 
     @property
     def wants_rows(self) -> bool:
@@ -50,7 +61,12 @@ class EngineBackend(Backend):
             if output.result.error:
                 yield output.request_id, Failure.of(output.result.error)
             else:
-                yield output.request_id, chat_completion(output.result, self._model_name)
+                yield output.request_id, chat_completion(output.result, self.processor.checkpoint.name)
+
+    def stream(self, request: Prepared) -> AsyncGenerator[Event]:
+        assert request.inputs is not None
+        return self._engine.astream(request.inputs, request.config)
 
     def close(self) -> None:
+        self._engine.close()
         del self._engine

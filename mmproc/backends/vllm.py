@@ -9,9 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mmproc import checks
-from mmproc.batch.answer.answering import Backend, Outcome
-from mmproc.batch.job_options import JobOptions
-from mmproc.batch.prepare.preparing import Packed, Prepared, RowPacker
+from mmproc.backends.base import Backend, Outcome, Packed, Packer, Prepared
 from mmproc.checkpoint.hub import HUB_OPTIONS
 from mmproc.checkpoint.location import Location
 from mmproc.errors import BatchError, DeviceError, MMProcError, OptionWarning
@@ -56,12 +54,16 @@ class VllmBackend(Backend):
 
     @classmethod
     def packer(
-        cls, processor: MultiModalProcessor, job: JobOptions, options: Mapping[str, Any]
-    ) -> RowPacker | None:
+        cls,
+        processor: MultiModalProcessor,
+        options: Mapping[str, Any],
+        config: GenerationConfig,
+        processor_options: Mapping[str, Any],
+    ) -> Packer | None:
         checkpoint = processor.checkpoint
-        refuse_lacking(resolve(job.config, checkpoint_defaults(checkpoint, processor.tokenizer)))
-        config = {**checkpoint.config, **checks.mapping("hf_overrides", options.get("hf_overrides"))}
-        architecture = next(iter(config.get("architectures") or ()), None)
+        refuse_lacking(resolve(config, checkpoint_defaults(checkpoint, processor.tokenizer)))
+        model = {**checkpoint.config, **checks.mapping("hf_overrides", options.get("hf_overrides"))}
+        architecture = next(iter(model.get("architectures") or ()), None)
         reason = why_unchecked(family_name(checkpoint), architecture, options)
         if reason is None:
             return None
@@ -82,7 +84,7 @@ class VllmBackend(Backend):
         if not isinstance(model, MultiModalProcessor):
             hub_options = {name: options.pop(name) for name in HUB_OPTIONS if name in options}
             model = MultiModalProcessor.from_pretrained(model, **hub_options)
-        self._checkpoint = model.checkpoint
+        self.processor = model
         self._family = family_name(model.checkpoint)
         self._engine = start_engine(model.checkpoint, options)
         self._why_ordinary = why_engine_unchecked(self._family, self._engine.model_config)
@@ -149,6 +151,6 @@ class VllmBackend(Backend):
 
     def _outcome(self, question: Question, output: Any) -> Outcome:
         try:
-            return chat_completion(self._interpreter.result(question, output), self._checkpoint.name)
+            return chat_completion(self._interpreter.result(question, output), self.processor.checkpoint.name)
         except MMProcError as error:
             return Failure.of(error)

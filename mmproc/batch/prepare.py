@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
+from mmproc.backends.base import BackendSpec, Prepared
 from mmproc.batch.job_options import JobOptions
-from mmproc.batch.prepare.fetching import FetchedRow
 from mmproc.batch.rows.fingerprints import PAGE_ID, describe_document, describe_files
 from mmproc.batch.rows.requests import RowRequest, parse_row
 from mmproc.cache import MemoryCache
@@ -31,51 +31,11 @@ _CACHE_BYTES = 64 * 2**20
 _CACHE_ITEMS = 512
 
 
-class Packed(NamedTuple):
-    """A row for a back end that has a processor of its own, in that back end's form."""
-
-    data: bytes
-    changes: tuple[str, ...]
-    """As in `ModelInputs`."""
-    noticeable_tokens: int | None = None
-    """A server that counts this many fewer prompt tokens has lost a picture or frames."""
-
-
-class Prepared(NamedTuple):
-    """A row that is ready for the model."""
-
-    num_tokens: int
-    config: GenerationConfig
-    """The row's generation options, over the job's."""
-    inputs: ModelInputs | None = None
-    """None in a dry run, and where the row is `packed` instead."""
-    packed: Packed | None = None
-    as_function_call: bool = False
-    """As in `ChatRequest`."""
-    provenance: Mapping[str, Any] = {}
-    """What its line is to say of the files that it was made from: see `output/provenance.py`."""
-
-    @property
-    def changes(self) -> tuple[str, ...]:
-        prompt = self.packed or self.inputs
-        return () if prompt is None else prompt.changes
-
-    @property
-    def nbytes(self) -> int:
-        """Roughly the memory that it holds."""
-        if self.packed is not None:
-            return len(self.packed.data)
-        return 0 if self.inputs is None else self.inputs.nbytes
-
-
-RowPacker = Callable[[ChatRequest, GenerationConfig, Mapping[str, Any]], Prepared]
-"""Packs a row, given its request, its config over the job's, and the keywords for the processor's call."""
-
-
 class Preparer:
     """A job's processor and options. Called with a row, it returns `Prepared` or raises the row's error.
 
     It pickles, and each worker gets a copy. For the `purpose` "count" it reads only the files' headers.
+    With a `backend`, it makes rows of the form that this takes.
     """
 
     def __init__(
@@ -84,12 +44,11 @@ class Preparer:
         options: JobOptions,
         base_dir: Path,
         purpose: Literal["answer", "preprocess", "count"] = "answer",
+        backend: BackendSpec | None = None,
     ) -> None:
         _check_schema(options.config)  # or every row would fail
         self.options = options
         self.media_policy = options.media_policy(base_dir)
-        self.packer: RowPacker | None = None
-        """If set, it takes the place of the processor's call."""
         self._purpose = purpose
         self._document: tuple[str, Source] | None = None
         processor_options = {
@@ -100,10 +59,12 @@ class Preparer:
         }
         self.processor = MultiModalProcessor.from_pretrained(model, **processor_options)
         self._max_model_len = context_limit(options.max_model_len, self.processor.context_length)
+        self._packer = None
+        if backend is not None:
+            given = {**options.processor, "max_model_len": options.max_model_len}
+            self._packer = backend.kind.packer(self.processor, backend.options, options.config, given)
 
     def __call__(self, row: Any) -> Prepared:
-        if isinstance(row, FetchedRow):
-            row = row.value()
         row = self._with_document_downloaded(row)
         request = parse_row(row, with_completion=self._purpose == "preprocess")
         if self._purpose == "count":
@@ -123,8 +84,8 @@ class Preparer:
         call_options = self._call_options(request, config)
         if self._purpose != "preprocess":
             _check_schema(config)  # first here, where a crash of the grammar's compiler costs one row
-        if self.packer is not None:
-            return self.packer(request, config, call_options)
+        if self._packer is not None:
+            return self._packer(request, config, call_options)
         if self._purpose == "count":
             return Prepared(self.processor.count_tokens(request.messages, **call_options), config)
         if self._purpose == "preprocess" and self.processor.is_native and has_answer(request.messages):

@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 import json
 import os
 import pickle
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
-from mmproc.batch.answer.answering import Answerer, BackendSpec, Outcome
+from mmproc.backends.base import BackendSpec, Outcome, Prepared
+from mmproc.batch.answer import Answerer
 from mmproc.batch.job_options import JobOptions
 from mmproc.batch.output import codec
 from mmproc.batch.output.records import batch_response
-from mmproc.batch.prepare.fetching import fetch, is_worth_fetching
-from mmproc.batch.prepare.preparing import Prepared, Preparer
+from mmproc.batch.pool import WorkerPool
+from mmproc.batch.prepare import Preparer
 from mmproc.batch.rows.kinds import media_urls
 from mmproc.batch.rows.row import Row
 from mmproc.batch.rows.tables.arrow import decoded_records
@@ -27,11 +27,10 @@ from mmproc.cores import available_cores
 from mmproc.errors import MMProcError
 from mmproc.protocols.config.generation_config import GenerationConfig
 from mmproc.protocols.openai.responses import Failure
-from mmproc.worker import Worker
 
 
 class Preprocess:
-    """Prepares records. It works through a child process, so a crash costs one row, not endless retries."""
+    """Prepares records. It works through a job's pool, so a crash costs one row, not endless retries."""
 
     def __init__(
         self,
@@ -42,43 +41,28 @@ class Preprocess:
         drop: Sequence[str],
         backend: BackendSpec,
     ) -> None:
-        preparer = Preparer(model, options, base_dir)
-        backend.set_up(preparer)
-        self._worker = Worker(preparer, options.row_timeout)
-        self._fetch = partial(fetch, policy=preparer.media_policy, limits=options.limits)
-        self._downloads_at_once = options.downloads_per_host
+        preparer = Preparer(model, options, base_dir, "answer", backend)
+        self._pool = WorkerPool(preparer, iter(()), workers=1).__enter__()  # for as long as the actor lives
         self._to_row = to_row
         self._drop = list(drop)
 
     def __call__(self, table: pa.Table) -> pa.Table:
-        rows = [self._row(record) for record in decoded_records(table)]
-        with ThreadPoolExecutor(self._downloads_at_once) as threads:
-            outcomes = [self._prepare(payload) for payload in threads.map(self._fetched, rows)]
-        inputs = [None if isinstance(outcome, Failure) else outcome for outcome in outcomes]
+        self._pool.refill(itertools.starmap(self._row, enumerate(decoded_records(table))))
+        by_index = {row.line: outcome for row, outcome in self._pool}
+        outcomes = [by_index[index] for index in range(len(table))]
+        inputs = [None if isinstance(outcome, Failure) else codec.dumps(outcome) for outcome in outcomes]
         columns = {"inputs": pa.array(inputs, pa.large_binary()), **_error_columns(outcomes)}
         return _with_columns(table.drop_columns(self._drop), columns)
 
-    def _row(self, record: dict[str, Any]) -> Row | Failure:
+    def _row(self, index: int, record: dict[str, Any]) -> Row:
+        """Its `line` is its index in the table."""
         try:
             row = self._to_row(record)
             if isinstance(row, Row):
-                return row
-            return Row(id="", line=0, digest="", payload=pickle.dumps(row, protocol=5), urls=media_urls(row))
+                return row._replace(line=index)
+            return Row("", index, "", pickle.dumps(row, protocol=5), urls=media_urls(row))
         except Exception as error:
-            return Failure.of(error)
-
-    def _fetched(self, row: Row | Failure) -> bytes | Failure:
-        if isinstance(row, Failure):
-            return row
-        if isinstance(row.payload, bytes) and is_worth_fetching(row.urls):
-            return self._fetch(row.payload, row.urls)
-        return row.payload
-
-    def _prepare(self, payload: bytes | Failure) -> bytes | Failure:
-        if isinstance(payload, Failure):
-            return payload
-        prepared = self._worker.run(payload)
-        return prepared if isinstance(prepared, Failure) else codec.dumps(prepared)
+            return Row("", index, "", Failure.of(error))
 
 
 class Generate:

@@ -1,1 +1,0 @@
-"""Turns rows into model inputs, in worker processes."""
