@@ -18,7 +18,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from mmproc.checkpoint.files import Checkpoint
 from mmproc.errors import CheckpointError, RequestError
 
-Place = Literal["first", "later", "after_call"]
+Position = Literal["first", "later", "after_call"]
 """Where a message stands in a conversation. "after_call" is a tool's result that follows tool calls."""
 
 _PROBE = "mmproc probe"
@@ -76,7 +76,7 @@ class ChatTemplate:
         self._rewrite = rewrite
         self.source = source
         self._named_tokens = named_tokens
-        self._shown: dict[tuple[str, Place, bool], bool] = {}
+        self._shown: dict[tuple[str, Position, bool], bool] = {}
         try:
             self.variables = frozenset(meta.find_undeclared_variables(_ENVIRONMENT.parse(source)))
             tree = _ENVIRONMENT.parse(source)
@@ -122,11 +122,11 @@ class ChatTemplate:
                 return self.render([{"role": "user", "content": content}, answer], {})
         return ""
 
-    def shows(self, role: str, place: Place, *, as_string: bool) -> bool:
+    def shows(self, role: str, position: Position, *, as_string: bool) -> bool:
         """Whether the text of such a message reaches the prompt. Many templates drop some in silence."""
-        case = (role, place, as_string)
+        case = (role, position, as_string)
         if case not in self._shown:
-            self._shown[case] = any(map(self._keeps_probe, _conversations(role, place, as_string)))
+            self._shown[case] = any(map(self._keeps_probe, _conversations(role, position, as_string)))
         return self._shown[case]
 
     def _keeps_probe(self, messages: Sequence[Mapping[str, Any]]) -> bool:
@@ -141,7 +141,7 @@ def _call(arguments: Any) -> dict[str, Any]:
     return {"id": _CALL_ID, "type": "function", "function": {"name": "find", "arguments": arguments}}
 
 
-def _conversations(role: str, place: Place, as_string: bool) -> Iterator[list[dict[str, Any]]]:
+def _conversations(role: str, position: Position, as_string: bool) -> Iterator[list[dict[str, Any]]]:
     """Short conversations that have `_PROBE` in such a message. A template may refuse some of them."""
 
     def message(role: str, text: str) -> dict[str, Any]:
@@ -149,9 +149,9 @@ def _conversations(role: str, place: Place, as_string: bool) -> Iterator[list[di
 
     probe, question, answer = message(role, _PROBE), message("user", "a"), message("assistant", "a")
     earlier = [question] if role == "assistant" else [question, answer]
-    before = [] if place == "first" else earlier
+    before = [] if position == "first" else earlier
     if role != "user":
         yield [*before, probe, message("user", "b")]
     yield [*before, probe]
-    if place == "after_call":
+    if position == "after_call":
         yield [question, {**answer, "tool_calls": [_call({})]}, {**probe, "tool_call_id": _CALL_ID}]

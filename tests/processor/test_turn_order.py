@@ -38,6 +38,48 @@ Q, A, RULE = say("user", "Q"), say("assistant", "A"), say("system", "Rule")
 CALL, RESULT = call('{"at": "sky"}'), say("tool", "R") | {"tool_call_id": "a"}
 
 
+# As Pixtral's: the system message is written inside the final message, if that is a question.
+SYSTEM_IN_FINAL_QUESTION = """
+{%- macro text(m) %}{{ m.content if m.content is string else m.content | map(attribute='text') | join }}
+{%- endmacro %}
+{%- for m in messages if m.role != 'system' %}
+    {{- m.role }}:
+    {%- if loop.last and m.role == 'user' and messages[0].role == 'system' %}
+        {{- text(messages[0]) + '\\n\\n' }}
+    {%- endif %}
+    {{- text(m) }};
+{%- endfor %}"""
+
+
+@pytest.mark.parametrize(
+    ("messages", "expected", "turns"),
+    [
+        ([RULE, Q, A], "user:Rule\n\nQ;assistant:A;", [1, 2]),
+        ([RULE, Q, A, Q, A], "user:Q;assistant:A;user:Rule\n\nQ;assistant:A;", [1, 2, 3, 4]),
+        ([RULE], "user:Rule;", [0]),
+    ],
+)
+def test_a_system_message_that_the_template_would_lose(load, messages, expected, turns):
+    processor = load(chat_template=SYSTEM_IN_FINAL_QUESTION)
+    assert text_of(processor, messages, add_generation_prompt=False) == expected
+    inputs = processor(messages, add_generation_prompt=False, return_turns=True)
+    assert [turn.message for turn in inputs.turns] == turns
+
+
+def test_each_result_follows_its_own_call(load):
+    # As Gemma 4's: a result takes its function's name from the nearest call message, and fails without.
+    template = """
+    {%- set ns = namespace(names={}) %}
+    {%- for m in messages %}
+        {%- if m.tool_calls %}{% set ns.names = {m.tool_calls[0].id: m.tool_calls[0].id} %}call;
+        {%- elif m.role == 'tool' %}{{ ns.names.get(m.tool_call_id) + '=' + m.content }};
+        {%- else %}{{ m.content }};{% endif %}
+    {%- endfor %}"""
+    other = CALL | {"tool_calls": [CALL["tool_calls"][0] | {"id": "b"}]}
+    messages = [Q, CALL, other, RESULT, say("tool", "S") | {"tool_call_id": "b"}]
+    assert text_of(load(chat_template=template), messages) == "Q;call;a=R;call;b=S;"
+
+
 @pytest.fixture(scope="module")
 def strict(load):
     return load(chat_template=STRICT)

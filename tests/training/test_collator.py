@@ -147,9 +147,8 @@ def test_max_length_alone_cuts_only_the_end_of_the_last_answer(processor, labels
 def test_truncation_never_makes_an_earlier_answer_the_last(processor):
     messages = conversations()[1]
     limit = processor(messages, return_turns=True).turns[2].end
-    with pytest.warns(UserWarning, match="nothing to learn"):
-        (labels,) = Collator(processor, "last", max_length=limit, overflow="truncate")([messages])["labels"]
-    assert learnt(processor, labels) == []
+    with pytest.raises(ContextLengthError, match=r"examples\[0\]: .* nothing to learn"):
+        Collator(processor, "last", max_length=limit, overflow="truncate")([messages])
     cut = processor(messages, return_turns=True, max_model_len=limit + 1, overflow="truncate")
     with pytest.raises(RequestError, match="their last answer may be gone"):
         Collator(processor, "last")([cut])
@@ -181,7 +180,10 @@ def test_the_other_policies_are_asked_for_by_name(processor):
     assert learnt(processor, labels) == ["A cat on a mat.<|im_end|>"]
     with pytest.raises(ContextLengthError):
         Collator(processor, max_length=length - 1, overflow="error")([example])
-    with pytest.warns(UserWarning, match="nothing to learn"), pytest.warns(UserWarning, match="the question"):
+    with (
+        pytest.raises(ContextLengthError, match="nothing to learn"),
+        pytest.warns(UserWarning, match="the question"),
+    ):
         Collator(processor, max_length=8, overflow=("shrink", "truncate"))([example])
 
 

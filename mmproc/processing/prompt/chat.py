@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from mmproc import checks
 from mmproc.checkpoint.files import Checkpoint
-from mmproc.checkpoint.template import ChatTemplate, Place, read_template
+from mmproc.checkpoint.template import ChatTemplate, Position, read_template
 from mmproc.checkpoint.tokenizer import Escaper
 from mmproc.encodings import Encoding
 from mmproc.errors import CheckpointError, OptionError, RequestError, located
@@ -25,6 +25,8 @@ from mmproc.processing.prompt.rewrites import (
     is_broken,
     with_one_system_message,
     with_parsed_arguments,
+    with_results_after_calls,
+    with_system_in_question,
 )
 
 _END = "\ud803"  # a lone surrogate, which no valid text holds
@@ -147,11 +149,11 @@ class ChatRenderer:
         if first.role == "system" and len(texts) == len(first.parts) > 1 and self._drops_system_parts:
             messages = [replace(first, content="".join(texts)), *rest]
         self._check_final_calls(messages[-1])
-        try:
-            return messages, self.render(messages, variables)
-        except RequestError:
-            rearranged = alternating(messages)
-        return rearranged, self.render(rearranged, variables)
+        messages, text = self._render_first_accepted(messages, variables)
+        if self._drops_system_message(messages, variables):
+            messages = with_system_in_question(messages)
+            text = self.render(messages, variables)
+        return messages, text
 
     def rewrites_calls(self, message: Message) -> bool:
         """Whether the message has a broken call, which this template cannot write as the model did."""
@@ -179,13 +181,13 @@ class ChatRenderer:
         converted: list[dict[str, Any]] = []
         is_call_open = False
         for message in messages:
-            place: Place = "later" if converted else "first"
+            position: Position = "later" if converted else "first"
             if message.role == "tool" and is_call_open:
-                place = "after_call"
+                position = "after_call"
             else:
                 is_call_open = "tool_calls" in message.fields
             with located(message.where):
-                converted.append(self._template_message(message, place))
+                converted.append(self._template_message(message, position))
         return converted
 
     def _check_tools(self, tools: Any, tools_in_kwargs: Any) -> None:
@@ -208,19 +210,19 @@ class ChatRenderer:
         if "enable_thinking" not in self.template.variables and wanted != self.template.opens_thought:
             raise OptionError(f"this model's chat template cannot turn thinking {'on' if wanted else 'off'}")
 
-    def _template_message(self, message: Message, place: Place) -> dict[str, Any]:
+    def _template_message(self, message: Message, position: Position) -> dict[str, Any]:
         escape = self.escapers.users if message.role in ("user", "tool") else self.escapers.operators
-        if message.role == "tool" and not self._shows("tool", place):
+        if message.role == "tool" and not self._shows("tool", position):
             message = self._result_as_user_turn(message)
         if "tool_calls" in message.fields:
             message = self._with_writable_calls(message)
-        if not self._shows(message.role, place):
+        if not self._shows(message.role, position):
             raise RequestError(f"this model's chat template has no place for {self._unshown(message.role)}")
 
         content: str | list[dict[str, Any]]
-        if isinstance(message.content, str) and self.template.shows(message.role, place, as_string=True):
+        if isinstance(message.content, str) and self.template.shows(message.role, position, as_string=True):
             content = escape(message.content)
-        elif self.template.shows(message.role, place, as_string=False):
+        elif self.template.shows(message.role, position, as_string=False):
             content = [
                 {"type": "text", "text": escape(part)}
                 if isinstance(part, str)
@@ -241,8 +243,26 @@ class ChatRenderer:
             return is_dropped and self.template.shows("system", "first", as_string=False)
         return False
 
-    def _shows(self, role: str, place: Place) -> bool:
-        return any(self.template.shows(role, place, as_string=form) for form in (False, True))
+    def _render_first_accepted(
+        self, messages: Sequence[Message], variables: Mapping[str, Any]
+    ) -> tuple[Sequence[Message], str]:
+        """Each time that the template refuses the messages, they are rearranged a step further."""
+        for rearrange in (with_results_after_calls, alternating):
+            with suppress(RequestError):
+                return messages, self.render(messages, variables)
+            messages = rearrange(messages)
+        return messages, self.render(messages, variables)
+
+    def _drops_system_message(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> bool:
+        """Some templates write it inside the first or the final question, and lose it where there is none."""
+        first = messages[0]
+        if first.role != "system" or messages[-1].role == "user":
+            return False
+        has_text = any(isinstance(part, str) and part.strip() for part in first.parts)
+        return has_text and self.render_through(messages, variables, 0) is None
+
+    def _shows(self, role: str, position: Position) -> bool:
+        return any(self.template.shows(role, position, as_string=form) for form in (False, True))
 
     def _unshown(self, role: str) -> str:
         """Names the kind of message that the template drops."""

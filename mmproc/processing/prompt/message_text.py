@@ -95,8 +95,8 @@ class _Search:
         return "".join(texts), blocks
 
     def _body_in_block(self, index: int) -> Body:
-        place = self._blocks[index]
-        block = self._text[place]
+        span = self._blocks[index]
+        block = self._text[span]
         if self._messages[index]["role"] == "assistant" and self._generation_prompt:
             header_length = _generation_prompt_end(block, self._generation_prompt)
         else:
@@ -104,7 +104,7 @@ class _Search:
         body = block[header_length:].rstrip()
         if self._generation_prompt:  # some templates write it inside the loop
             body = body.removesuffix(self._generation_prompt.strip()).rstrip()
-        start = place.start + header_length
+        start = span.start + header_length
         return Body(index, start, start + len(body))
 
     def _body_outside_loop(self, index: int) -> Body:

@@ -36,6 +36,37 @@ def with_one_system_message(messages: Sequence[Message]) -> list[Message]:
     return [*arranged, *waiting]
 
 
+def with_system_in_question(messages: Sequence[Message]) -> list[Message]:
+    """The leading system message opens the last question, or becomes one if there is none."""
+    system, *rest = messages
+    questions = [at for at, message in enumerate(rest) if message.role == "user"]
+    if not questions:
+        return [replace(system, role="user"), *rest]
+    question = rest[questions[-1]]
+    rest[questions[-1]] = replace(question, content=joined([system, question]).content)
+    return rest
+
+
+def with_results_after_calls(messages: Sequence[Message]) -> list[Message]:
+    """Where call messages come in a row, each result moves up to its own call, where templates look for it.
+
+    call a, call b, result a, result b  ->  call a, result a, call b, result b
+    """
+    groups: list[list[Message]] = [[]]
+    group_of_call: dict[str, list[Message]] = {}
+    for message in messages:
+        if message.role == "tool":
+            group_of_call.get(str(message.fields.get("tool_call_id")), groups[-1]).append(message)
+            continue
+        groups.append([message])
+        if "tool_calls" in message.fields:
+            calls = message.fields["tool_calls"]
+            group_of_call |= {str(call["id"]): groups[-1] for call in calls if "id" in call}
+        else:
+            group_of_call = {}
+    return [message for group in groups for message in group]
+
+
 def alternating(messages: Sequence[Message]) -> list[Message]:
     """Questions and answers take turns, with any calls and results between a question and its answer.
 
