@@ -1,4 +1,4 @@
-"""The interface between `Engine` and whatever computes its answers. It needs no torch."""
+"""The interface between `Engine` and whatever runs its model. It needs no torch."""
 
 from __future__ import annotations
 
@@ -7,9 +7,11 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
+from mmproc.errors import GenerationError, MMProcError
 from mmproc.generation.events import StepOutput
 from mmproc.inputs import ModelInputs
 from mmproc.protocols.config.generation_config import GenerationConfig
+from mmproc.protocols.results import GenerationResult
 
 
 @dataclass(frozen=True)
@@ -51,8 +53,8 @@ class PreparedRequest(Protocol):
 RequestT = TypeVar("RequestT", bound=PreparedRequest)
 
 
-class Backend(ABC, Generic[RequestT]):
-    """Turns model inputs into answers, a step at a time.
+class ModelBackend(ABC, Generic[RequestT]):
+    """Runs a model for an engine, a step at a time: the paged back end, or transformers' `generate`.
 
     Any thread may use `prepare`, `info` and `max_model_len`, even during a step. The dispatcher makes all the
     other calls, one at a time.
@@ -76,29 +78,25 @@ class Backend(ABC, Generic[RequestT]):
 
     @abstractmethod
     def abort(self, request: RequestT) -> None:
-        """Drop a request, and free what it holds.
-
-        After an interrupt it may be one that the back end does not have. It is ignored, and may be added.
-        """
+        """Drop an unfinished request, and free what it holds."""
 
     @abstractmethod
     def step(self) -> Iterable[StepOutput]:
         """Do a bounded amount of work, and give what is new.
 
         Each request gets exactly one output with a result, after which the back end forgets it. A request's
-        own failure is such a result, and is not raised. After an interrupt, the last output may come again.
+        own failure is such a result, and is not raised. A `DeviceError` is, and it ends no request.
         """
+
+    @abstractmethod
+    def reset(self) -> None:
+        """Drop every request, and trust nothing that is cached: an exception has cut another call short."""
 
     def clear_caches(self) -> None:
         """Forget all that was computed with the weights as they were, so that no later request reuses it."""
 
     def close(self) -> None:
-        """Free what it holds, and give the model back as it came. It is idle, and only `info` may follow."""
-
-    @property
-    @abstractmethod
-    def idle(self) -> bool:
-        """Whether there is no request to work on."""
+        """Free what it holds, and give the model back as it came. Only `info` may follow."""
 
     @property
     @abstractmethod
@@ -109,3 +107,15 @@ class Backend(ABC, Generic[RequestT]):
     @abstractmethod
     def info(self) -> EngineInfo:
         """A snapshot of sizes and counters."""
+
+
+def as_mmproc_error(error: Exception) -> MMProcError:
+    """The error itself if it is one of mmproc's, and else a `GenerationError` that names it."""
+    if isinstance(error, MMProcError):
+        return error
+    return GenerationError(f"generation failed with {type(error).__name__}: {error}")
+
+
+def failed_output(request_id: Hashable, error: MMProcError) -> StepOutput:
+    """The output that ends a request with this error."""
+    return StepOutput(request_id, "", GenerationResult.failure(request_id, error))

@@ -16,9 +16,8 @@ from mmproc.generation.backend import EngineInfo, PreparedRequest
 from mmproc.generation.dispatch import Dispatcher, Outbox
 from mmproc.generation.engine_options import ENGINE_OPTIONS, EngineOptions, refuse_unknown
 from mmproc.generation.events import Event, StepOutput
+from mmproc.generation.feeding import Streamer, answer_all
 from mmproc.generation.loading import load_model, open_backend
-from mmproc.generation.lookahead import answer_all
-from mmproc.generation.streaming import Streamer
 from mmproc.inputs import ModelInputs, require_family
 from mmproc.processing.processor import MultiModalProcessor
 from mmproc.protocols.config.generation_config import GenerationConfig, checkpoint_defaults, resolve

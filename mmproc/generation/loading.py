@@ -11,7 +11,7 @@ from weakref import WeakSet
 import mmproc.models  # noqa: F401 (first, since it names the extra if torch is missing)
 from mmproc.checkpoint.files import Checkpoint
 from mmproc.errors import GenerationError
-from mmproc.generation.backend import Backend
+from mmproc.generation.backend import ModelBackend
 from mmproc.generation.device.devices import is_out_of_memory, pick_device, pick_dtype
 from mmproc.generation.device.quantization import free_float_weights, quantize, unpack_weights
 from mmproc.generation.engine_options import EngineOptions
@@ -56,7 +56,7 @@ def load_model(
         raise GenerationError(f"the weights of {checkpoint.name} do not fit on {target}") from None
 
 
-def open_backend(model: Any, processor: MultiModalProcessor, options: EngineOptions) -> Backend[Any]:
+def open_backend(model: Any, processor: MultiModalProcessor, options: EngineOptions) -> ModelBackend[Any]:
     """The paged back end if it can serve the loaded model, and else transformers' `generate`."""
     context = context_limit(options.max_model_len, processor.context_length) or _CONTEXT_IF_UNKNOWN
     unpack_weights(model)
@@ -66,7 +66,7 @@ def open_backend(model: Any, processor: MultiModalProcessor, options: EngineOpti
             return PagedBackend(adapter, processor, options, context, may_change=model not in _loaded_here)
         except CannotPageError as reason:
             _log.warning("%s, so transformers' generate answers, one request at a time", reason)
-    from mmproc.generation.fallback.backend import TransformersBackend
+    from mmproc.generation.fallback import TransformersBackend
 
     model = getattr(model, "thinker", model)  # a whole Qwen Omni would go on to speak its answer
     return TransformersBackend(model, processor, options, context)

@@ -1,29 +1,40 @@
-"""The paged back end: continuous batching over a pool of KV pages."""
+"""The paged back end: continuous batching over a pool of KV pages. A step schedules, runs and records."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
+from itertools import islice
 
-from mmproc.errors import OptionError
-from mmproc.generation.backend import Backend, EngineInfo
+import torch
+
+from mmproc.errors import DeviceError, GenerationError, MMProcError, OptionError
+from mmproc.generation.backend import EngineInfo, ModelBackend, as_mmproc_error, failed_output
 from mmproc.generation.decoding.completions import CompletionBuilder
 from mmproc.generation.decoding.factory import SequenceFactory
 from mmproc.generation.decoding.prompt import PromptTable
 from mmproc.generation.decoding.request import EngineRequest
+from mmproc.generation.decoding.sequence import Choice
+from mmproc.generation.device.devices import is_out_of_memory
+from mmproc.generation.device.faults import device_fault
 from mmproc.generation.device.runner import Runner
 from mmproc.generation.engine_options import EngineOptions
 from mmproc.generation.events import StepOutput
-from mmproc.generation.loop import StepLoop
-from mmproc.generation.scheduling.journal import JournalledRequest
+from mmproc.generation.scheduling.plan import StepPlan
+from mmproc.generation.scheduling.scheduler import FEWEST_TOKENS, Scheduler, StepBudget
 from mmproc.inputs import ModelInputs
 from mmproc.models import AttentionLayer, ModelAdapter
 from mmproc.processing.processor import MultiModalProcessor
 from mmproc.protocols.config.generation_config import GenerationConfig
 from mmproc.protocols.config.settings import RequestSettings, num_sequences
 
+_TRIES_ALONE = 3
+_STEPS_QUEUED = 4  # prompts may be mostly cached, so their lengths overstate the work that they hold
 
-class PagedBackend(Backend[JournalledRequest]):
+
+class PagedBackend(ModelBackend[EngineRequest]):
     """Joins the scheduler, the runner and the decoding rules for one model on one device.
+
+    A failed step is halved until it gets through, or until the request at fault is alone in it and fails.
 
     It raises `CannotPageError` for a model that it cannot serve, which it leaves as it was.
     """
@@ -44,8 +55,12 @@ class PagedBackend(Backend[JournalledRequest]):
                     "this model's RoPE would change with the other sequences in a step"
                 )
             context_length = adapter.rope_limit
-        self.loop = StepLoop(Runner(adapter, options, context_length, may_change))
-        capacity = self.loop.runner.capacity
+        self.runner = Runner(adapter, options, context_length, may_change)
+        capacity = self.runner.capacity
+        self.scheduler = Scheduler(capacity)
+        self._budget = StepBudget(self.runner.max_tokens, self.runner.max_seqs)
+        self._has_new_requests = False
+        self._device_fault: str | None = None
         self.max_model_len = min(context_length, capacity.num_pages * capacity.page_size)
         self._two_way = any(isinstance(spec, AttentionLayer) and spec.two_way for spec in adapter.layer_specs)
         self._tokenizer = tokenizer = processor.tokenizer
@@ -57,47 +72,130 @@ class PagedBackend(Backend[JournalledRequest]):
 
     def prepare(
         self, request_id: Hashable, inputs: ModelInputs, config: GenerationConfig, max_new_tokens: int
-    ) -> JournalledRequest:
-        runner, vocab_size = self.loop.runner, self.adapter.vocab_size
+    ) -> EngineRequest:
+        runner, vocab_size = self.runner, self.adapter.vocab_size
         prompt = PromptTable(inputs, self.adapter.token_extras, vocab_size, self._two_way)
         room_in_pool = runner.capacity.max_new_tokens(prompt, num_sequences(config), runner.max_tokens)
         settings = RequestSettings(
             config, self._tokenizer, vocab_size, prompt.length, min(max_new_tokens, room_in_pool)
         )
+        sequences = self._sequences.start(prompt, settings)
+        return EngineRequest(request_id, sequences, self._completions, reuses_pages=self._prefix_cache)
 
-        def start() -> EngineRequest:
-            sequences = self._sequences.start(prompt, settings)
-            return EngineRequest(request_id, sequences, self._completions, reuses_pages=self._prefix_cache)
+    def add(self, request: EngineRequest) -> None:
+        self.scheduler.add(request)
+        self._has_new_requests = True
 
-        return JournalledRequest(start)
+    def abort(self, request: EngineRequest) -> None:
+        self.scheduler.remove(request)
 
-    def add(self, request: JournalledRequest) -> None:
-        self.loop.add(request)
+    def step(self) -> list[StepOutput]:
+        """Schedule the next tokens, run the model on them, and record each request's new token."""
+        if self._device_fault:
+            raise DeviceError(self._device_fault)
+        if self.runner.watch and self.runner.watch.has_changed(compare_values=self._has_new_requests):
+            self.clear_caches()
+        self._has_new_requests = False
 
-    def abort(self, request: JournalledRequest) -> None:
-        self.loop.abort(request)
+        plan = self.scheduler.plan(self._budget.max_tokens, self._budget.max_seqs)
+        if not plan.chunks:
+            return []
+        try:
+            choices = iter(self.runner.run(plan))
+        except Exception as error:
+            return self._recover(plan, error)
+        self.scheduler.commit(plan)
+        self._budget.record_success()
+        outputs = [self._record(request, list(islice(choices, len(request.live)))) for request in plan.ready]
+        return [output for output in outputs if output]
 
-    def step(self) -> Iterable[StepOutput]:
-        return self.loop.step()
+    def _record(self, request: EngineRequest, choices: list[list[Choice]]) -> StepOutput | None:
+        """Give a request the choices of each of its live sequences, and return what is new, if anything."""
+        request.features.clear()
+        if not all(choices):
+            # Perhaps from a NaN, which spreads to the earlier tokens of its chunk and to all who reuse them.
+            self.scheduler.withdraw_pages(request)
+            if request.cached_tokens:
+                self.scheduler.restart_without_reuse(request)
+                return None
+        before = request.live
+        try:
+            output = request.advance(choices)
+        except Exception as error:  # no possible token, the request's own grammar, or a plugged-in parser
+            refusal = _as_refusal(error)
+            if not all(choices) and self.adapter.dtype == torch.float16:
+                refusal = GenerationError(f"{refusal}. float16 may have overflowed: try dtype='float32'")
+            output = failed_output(request.id, refusal)
+        if output and output.result:
+            request.live = before  # the sequences that hold pages
+            self.scheduler.remove(request)
+        elif request.live is not before:
+            self.scheduler.replace(before, request.live)
+        return output
+
+    def _recover(self, plan: StepPlan, error: Exception) -> list[StepOutput]:
+        """After the runner raised: try again with less, end the request at fault, or give up the device."""
+        self.scheduler.roll_back(plan)
+        if fault := device_fault(error, self.adapter.device):
+            self._device_fault = str(fault)
+            raise fault from error
+        refusal = self._back_off(plan, error)
+        if refusal is None:
+            return []
+        request = plan.chunks[0].request
+        self._budget.reset()
+        self.scheduler.remove(request)
+        return [failed_output(request.id, refusal)]
+
+    def _back_off(self, plan: StepPlan, error: Exception) -> MMProcError | None:
+        """Shrink the next step, or return the error that ends this one's only request."""
+        requests = {chunk.request for chunk in plan.chunks}
+        first, is_alone = plan.chunks[0].request, len(requests) == 1
+        if is_out_of_memory(error):
+            self.runner.vision.clear()
+            tokens = min(plan.num_tokens, self._budget.max_tokens)  # an uncut image may be over the budget
+            self._budget.halve_tokens(tokens)
+            if is_alone and tokens <= max(FEWEST_TOKENS, first.width):
+                first.memory_failures += 1
+                if first.memory_failures >= _TRIES_ALONE:
+                    return GenerationError(
+                        f"out of memory on {self.adapter.device} even with this request alone; "
+                        "lower max_pixels, the number of frames, or kv_cache_tokens"
+                    )
+        elif is_alone:
+            return _as_refusal(error)
+        self._budget.halve_sequences(sum(request.width for request in requests))
+        return None
 
     def clear_caches(self) -> None:
-        self.loop.take_new_weights()
+        """Unfinished requests compute their tokens again."""
+        unfinished = [*self.scheduler.running, *self.scheduler.waiting]
+        self.reset()
+        for request in unfinished:
+            request.features.clear()
+            self.scheduler.add(request)
+        self.runner.take_new_weights()
+
+    def reset(self) -> None:
+        scheduler = Scheduler(self.runner.capacity)
+        scheduler.preemptions = self.scheduler.preemptions
+        self.scheduler = scheduler
+        self.runner.vision.reset()
 
     def close(self) -> None:
-        self.loop.start_afresh()
-        self.loop.runner.close()
-
-    @property
-    def idle(self) -> bool:
-        return self.loop.idle
+        self.reset()
+        self.runner.close()
 
     @property
     def wants_requests(self) -> bool:
-        return self.loop.wants_requests
+        budget = self._budget
+        waiting = list(islice(self.scheduler.waiting, budget.max_seqs))
+        tokens = sum(request.prompt.length for request in waiting)
+        return len(waiting) < budget.max_seqs and tokens < _STEPS_QUEUED * budget.max_tokens
 
     @property
     def info(self) -> EngineInfo:
-        runner, scheduler = self.loop.runner, self.loop.scheduler
+        runner, scheduler = self.runner, self.scheduler
         pool = scheduler.pool
         return EngineInfo(
             dtype=str(self.adapter.dtype).removeprefix("torch."),
@@ -115,3 +213,8 @@ class PagedBackend(Backend[JournalledRequest]):
             items_encoded=runner.vision.num_encoded,
             preemptions=scheduler.preemptions,
         )
+
+
+def _as_refusal(error: Exception) -> MMProcError:
+    """The error as one of ours, and without a traceback, whose frames would keep the step's tensors alive."""
+    return as_mmproc_error(error).with_traceback(None)

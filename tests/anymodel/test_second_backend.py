@@ -158,7 +158,7 @@ def test_an_abandoned_request_frees_the_model():
     assert not generating_threads()
 
 
-def test_a_failure_costs_one_request_and_an_interrupt_costs_none(monkeypatch):
+def test_a_failure_or_an_interrupt_costs_one_request(monkeypatch):
     model = AutoModelForImageTextToText.from_pretrained(stranger("video_llama_3")).train()
     faults = [torch.OutOfMemoryError(), IndexError("no such row")]
 
@@ -174,7 +174,7 @@ def test_a_failure_costs_one_request_and_an_interrupt_costs_none(monkeypatch):
         assert third.token_ids == answer(engine_of(), QUESTION, max_new_tokens=10).token_ids
 
         engine.add_request(QUESTION, SHORT)
-        text = "".join(output.text for output in engine.step())
+        engine.step()
         wait_for = threading.Condition.wait_for
 
         def interrupted(self, predicate):
@@ -185,9 +185,9 @@ def test_a_failure_costs_one_request_and_an_interrupt_costs_none(monkeypatch):
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             patch.setattr(threading.Condition, "wait_for", interrupted)
             engine.step()
-        while engine.num_unfinished:
-            text += "".join(output.text for output in engine.step())
-        assert text == third.text
+        (failed,) = engine.step()
+        assert "interrupted" in str(failed.result.error) and not engine.num_unfinished
+        assert engine.generate([QUESTION], SHORT)[0].text == third.text
     assert model.training
 
 

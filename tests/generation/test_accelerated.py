@@ -46,7 +46,7 @@ def mixed_configs(count):
 @pytest.mark.parametrize("name", ["qwen3_vl_moe", "ernie4_5_vl", "smolvlm"])
 def test_padded_static_buffers_give_the_same_tokens(name):
     engine, sizes = new_engine(name, max_num_seqs=12), set()
-    runner = engine._backend.loop.runner
+    runner = engine._backend.runner
     with torch.inference_mode():
         runner.memory.plain_kv.fill_(torch.nan)  # nothing that was not written may be read
     runner.graphs = DecodeGraphs(runner.adapter, runner.memory.plain_kv, portable_kernel, 12, 256)
@@ -78,7 +78,7 @@ def gated_widths(model):
 
 
 def test_the_inputs_that_check_a_capture_tell_places_apart():
-    runner = new_engine(max_num_seqs=2)._backend.loop.runner
+    runner = new_engine(max_num_seqs=2)._backend.runner
     graphs, outputs = DecodeGraphs(runner.adapter, runner.memory.plain_kv, portable_kernel, 2, 4), []
     with torch.inference_mode():
         for place in (1, 0, 1):

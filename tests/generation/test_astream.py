@@ -201,6 +201,9 @@ def test_a_timeout_anywhere_in_the_dispatcher_leaves_no_request_stuck():
         if not with_timeout_at_call(count, run):
             break
         results = [output.result for _ in range(3) for output in engine.step() if output.result]
-        assert all_tokens(results) == expected * len(results)
+        answered = [result for result in results if "interrupted" not in str(result.error)]
+        assert all_tokens(answered) == expected * len(answered)
+        assert len({result.request_id for result in results}) == len(results)
         assert_idle(engine)
     assert count > 50
+    assert all_tokens(engine.generate([inputs], config)) == expected

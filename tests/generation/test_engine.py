@@ -12,7 +12,7 @@ import torch
 
 from mmproc import Engine, GenerationConfig
 from mmproc.errors import ContextLengthError, GenerationError, OptionError, RequestError, SourceError
-from mmproc.generation.backend import Backend
+from mmproc.generation.backend import ModelBackend
 from mmproc.generation.events import StepOutput
 from mmproc.inputs import Span
 from mmproc.protocols.results import GenerationResult
@@ -96,7 +96,7 @@ def test_churn_loses_no_page_and_changes_no_answer(seed):
             aborted.add(victim := rng.choice(unfinished))
             engine.abort(victim)
         results |= {output.request_id: output.result for output in engine.step() if output.result}
-        audit(engine._backend.loop.scheduler)
+        audit(engine._backend.scheduler)
     results |= finish(engine)
     assert_idle(engine)
     assert results.keys() == asked.keys() - aborted
@@ -311,7 +311,7 @@ def test_a_misplaced_option_is_refused_for_the_whole_call():
 
 
 def test_an_engine_runs_over_any_back_end(monkeypatch):
-    class Countdown(Backend):
+    class Countdown(ModelBackend):
         """Answers "3", "2", "1" for `max_new_tokens=3`, a piece a step."""
 
         max_model_len, wants_requests, info = 1000, True, None
@@ -319,9 +319,8 @@ def test_an_engine_runs_over_any_back_end(monkeypatch):
         def __init__(self):
             self.requests = []
 
-        @property
-        def idle(self):
-            return not self.requests
+        def reset(self):
+            self.requests.clear()
 
         def prepare(self, request_id, inputs, config, max_new_tokens):
             return SimpleNamespace(id=request_id, left=max_new_tokens)
@@ -347,4 +346,4 @@ def test_an_engine_runs_over_any_back_end(monkeypatch):
     assert "".join(engine.stream(chat("?"), GenerationConfig(max_new_tokens=3))) == "321"
     assert [result.text for result in engine.generate([chat("?")] * 2, SHORT)] == ["done"] * 2
     engine.abort(engine.add_request(chat("?"), LONG))
-    assert backend.idle and engine.num_unfinished == 0
+    assert not backend.requests and engine.num_unfinished == 0

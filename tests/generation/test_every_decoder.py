@@ -72,7 +72,7 @@ def test_greedy_answers_are_transformers(checkpoint, real_configs, name, makers)
         results = engine.generate(prompts, config)
         assert [result.error for result in results] == [None] * len(prompts)
         assert [(r.token_ids, [each.logprob for each in r.logprobs]) for r in results] == expected
-        audit(engine._backend.loop.scheduler)
+        audit(engine._backend.scheduler)
         assert_idle(engine)
         return results
 

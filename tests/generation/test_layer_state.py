@@ -72,7 +72,7 @@ def why_not_paged(model):
 
 def fill_with_nan(engine):
     """So that a read of what no sequence wrote shows. The last slot of a state is the zeros to start from."""
-    memory = engine._backend.loop.runner.memory
+    memory = engine._backend.runner.memory
     with torch.inference_mode():
         for tensor in [
             *memory.kv.values(),
@@ -102,11 +102,9 @@ def test_churn_loses_no_state_and_changes_no_answer(name, step_tokens):
             aborted.add(victim := rng.choice(unfinished))
             engine.abort(victim)
         results |= {output.request_id: output.result for output in engine.step() if output.result}
-        audit(engine._backend.loop.scheduler)
+        audit(engine._backend.scheduler)
     results |= finish(engine)
-    assert all(
-        store.pool.available == store.pool.num_pages for store in engine._backend.loop.scheduler.stores
-    )
+    assert all(store.pool.available == store.pool.num_pages for store in engine._backend.scheduler.stores)
     assert results.keys() == asked.keys() - aborted
     assert (
         aborted and engine.info.preemptions and any(result.usage.cached_tokens for result in results.values())
@@ -170,7 +168,7 @@ def test_recurrent_layers_call_the_functions_for_which_flash_linear_attention_st
 def test_a_windowed_layers_memory_does_not_grow_with_the_context():
     small, large = (new_engine(TWO_WAY, kv_cache_tokens=tokens, max_num_seqs=4) for tokens in (2**13, 2**16))
     sizes = [
-        {shape.is_windowed: kv.nbytes for shape, kv in engine._backend.loop.runner.memory.kv.items()}
+        {shape.is_windowed: kv.nbytes for shape, kv in engine._backend.runner.memory.kv.items()}
         for engine in (small, large)
     ]
     assert sizes[1][True] == sizes[0][True] and sizes[1][False] > 7 * sizes[0][False]
@@ -208,7 +206,7 @@ def test_a_fast_kernel_gets_only_the_layers_that_it_can_serve(monkeypatch):
         expected = reference_tokens(tiny_checkpoint(name), inputs, max_new_tokens=4, do_sample=False)
         assert answer(engine, inputs, max_new_tokens=4, do_sample=False).token_ids == expected
         assert set(batches) == {(None, None, (adapter.num_kv_heads, adapter.head_dim))}
-        assert engine._backend.loop.runner.memory.plain_kv is None  # so no CUDA graph is captured
+        assert engine._backend.runner.memory.plain_kv is None  # so no CUDA graph is captured
         batches.clear()
 
 

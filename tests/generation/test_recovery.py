@@ -1,7 +1,9 @@
 """Interrupts, a dead device, changed weights and float16's range."""
 
 import random
+import signal
 import sys
+import time
 from pathlib import Path
 
 import peft
@@ -12,12 +14,12 @@ from transformers import AutoModelForImageTextToText
 import mmproc.generation
 from mmproc import Engine, GenerationConfig
 from mmproc.errors import DeviceError, GenerationError
-from mmproc.protocols.config.generation_config import resolve
 from tests.generation.audit import audit
 from tests.generation.support import (
     QWEN,
     all_tokens,
     answer,
+    assert_idle,
     chat,
     finish,
     image,
@@ -33,7 +35,10 @@ PACKAGE = str(Path(mmproc.generation.__file__).parent)
 
 
 class Interrupter:
-    """Raises KeyboardInterrupt at a random line of mmproc.generation, in some of the calls that it makes."""
+    """Raises KeyboardInterrupt at a random line of the back end, as a second Ctrl-C may.
+
+    test_astream.py does the same for the dispatcher.
+    """
 
     def __init__(self, seed):
         self._random = random.Random(seed)
@@ -45,11 +50,12 @@ class Interrupter:
 
         def trace(frame, event, _):
             nonlocal lines_left
+            file = frame.f_code.co_filename
             # Python discards an exception that is raised while it closes a generator.
-            if not frame.f_code.co_filename.startswith(PACKAGE) or event == "exception":
+            if not file.startswith(PACKAGE) or file.endswith("dispatch.py") or event == "exception":
                 return None
             if event == "line" and (lines_left := lines_left - 1) < 0:
-                self.files.append(Path(frame.f_code.co_filename).name)
+                self.files.append(Path(file).name)
                 raise KeyboardInterrupt
             return trace
 
@@ -64,7 +70,7 @@ class Interrupter:
 
 
 @pytest.mark.parametrize("name", [QWEN, "qwen3_5", "gemma4_moe"])
-def test_after_an_interrupt_at_any_line_the_back_end_has_its_pages_and_gives_the_same_answers(name):
+def test_after_an_interrupt_at_any_line_the_engine_has_its_pages_and_gives_the_same_answers(name):
     chats = [chat(image(), "What?"), chat("Say something.")] * 2
     inputs = [processor(name)(messages, mm_processor_kwargs=QUIRKS[name].light) for messages in chats]
     configs = [
@@ -75,40 +81,59 @@ def test_after_an_interrupt_at_any_line_the_back_end_has_its_pages_and_gives_the
     ]
     engine = new_engine(name, kv_cache_tokens=512)
     expected = engine.generate(inputs, configs)
-    backend, interrupter, rng = engine._backend, Interrupter(seed=len(name)), random.Random(0)
-    must_be_hit = {"scheduler.py", "stores.py", "loop.py", "sequence.py"}
-    for round_number in range(100):
+    interrupter, rng = Interrupter(seed=len(name)), random.Random(0)
+    must_be_hit = {"scheduler.py", "stores.py", "paged.py", "sequence.py"}
+    for round_number in range(300):
         # Where an interrupt falls depends on the CPU's fast paths, so ten rounds do not always reach all.
         if round_number >= 10 and must_be_hit <= set(interrupter.files):
             break
+        ids = [engine.add_request(*request) for request in zip(inputs, configs, strict=True)]
         outputs = []
-
-        def step(outputs=outputs):
-            for output in backend.step():
-                if not outputs or output is not outputs[-1]:
-                    outputs.append(output)
-
-        for index in [0, 1, 2, 3, 0]:  # the second of its kind is aborted
-            request = backend.prepare(
-                (index, backend.idle), inputs[index], resolve(configs[index], engine.defaults), 5
-            )
-            while not interrupter.call(lambda request=request: backend.add(request), 60):
-                backend.abort(request)
-        while not interrupter.call(lambda request=request: backend.abort(request), 40):
-            audit(backend.loop.scheduler)
-        while not backend.idle:
-            interrupter.call(step, rng.choice([1000, 3000, 9000]))
-            audit(backend.loop.scheduler)
-
-        results = sorted(
-            (each.result for each in outputs if each.result), key=lambda result: result.request_id
-        )
-        assert all_tokens(results) == all_tokens(expected)
-        for result, right in zip(results, expected, strict=True):
-            pieces = [output.text for output in outputs if output.request_id == result.request_id]
-            assert "".join(pieces) == result.text == right.text
-        assert all(store.pool.available == store.pool.num_pages for store in backend.loop.scheduler.stores)
+        while engine.num_unfinished:
+            if interrupter.call(
+                lambda outputs=outputs: outputs.extend(engine.step()), rng.choice([3000, 9000])
+            ):
+                audit(engine._backend.scheduler)
+        results = [output.result for output in outputs if output.result]
+        assert sorted(result.request_id for result in results) == sorted(ids)
+        for result in results:
+            if result.error:
+                assert "interrupted" in str(result.error)
+            else:
+                assert all_tokens([result]) == all_tokens([expected[ids.index(result.request_id)]])
+        assert all(store.pool.available == store.pool.num_pages for store in engine._backend.scheduler.stores)
     assert must_be_hit <= set(interrupter.files)
+    assert all_tokens(engine.generate(inputs, configs)) == all_tokens(expected)
+
+
+def test_a_second_ctrl_c_ends_the_step_at_once_and_fails_only_the_requests_in_flight(monkeypatch):
+    engine, inputs, reached = new_engine(), prompts(QWEN)[1], []
+    expected = all_tokens(shared_engine().generate([inputs], SHORT))
+
+    def press_twice(*_):
+        signal.raise_signal(signal.SIGINT)
+        reached.append("after the first")
+        later = time.monotonic() + 2
+        patch.setattr(time, "monotonic", lambda: later)
+        signal.raise_signal(signal.SIGINT)
+        reached.append("after the second")
+
+    in_flight = engine.add_request(inputs, SHORT)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        hook = engine._backend.adapter.decoder.layers[0].register_forward_hook(press_twice)
+        with hook, monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            engine.step()
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert reached == ["after the first"]
+
+    sent_again = engine.add_request(inputs, SHORT)
+    audit(engine._backend.scheduler)
+    results = finish(engine)
+    assert "interrupted" in str(results[in_flight].error)
+    assert all_tokens([results[sent_again]]) == expected and not results[sent_again].usage.cached_tokens
+    assert_idle(engine)
 
 
 def test_a_dead_device_raises_and_fails_no_request():

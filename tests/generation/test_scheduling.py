@@ -12,10 +12,9 @@ import pytest
 
 from mmproc.errors import ContextLengthError
 from mmproc.generation.decoding.prompt import PromptTable
-from mmproc.generation.scheduling.budget import StepBudget
 from mmproc.generation.scheduling.capacity import Capacity
 from mmproc.generation.scheduling.pages import PagePool
-from mmproc.generation.scheduling.scheduler import Scheduler
+from mmproc.generation.scheduling.scheduler import Scheduler, StepBudget
 from mmproc.inputs import ModelInputs, Span
 from tests.generation.audit import audit
 

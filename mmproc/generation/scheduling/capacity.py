@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from mmproc.errors import ContextLengthError
 from mmproc.generation.decoding.prompt import PromptTable
-from mmproc.generation.scheduling.chunking import fork_place
+from mmproc.generation.scheduling.plan import fork_place
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,13 @@
-"""What the scheduler asks of the runner in one step."""
+"""What the scheduler asks of the runner in one step, and how a request's tokens are cut into its chunks."""
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import NamedTuple
 
+from mmproc.generation.decoding.prompt import PromptTable
 from mmproc.generation.decoding.request import EngineRequest
 from mmproc.generation.decoding.sequence import Sequence
 from mmproc.generation.scheduling.pages import PagePool
@@ -43,3 +46,48 @@ class StepPlan:
     published: set[tuple[PagePool, int]] = field(default_factory=set)
     """Pages and slots that others can find already, and that this step has yet to fill."""
     num_tokens: int = 0
+
+
+def fork_place(prompt: PromptTable, page_size: int) -> int:
+    """How much of a prompt a request's first sequence computes for all of them.
+
+    That is its whole pages, short of the last token, whose logits each sequence needs.
+    """
+    place = (prompt.length - 1) // page_size * page_size
+    after = prompt.cut_after(place)
+    return after if after < prompt.length else prompt.cut_before(place)
+
+
+def next_chunks(request: EngineRequest, fork: int, room: int, may_exceed: bool) -> list[Chunk]:
+    """As many tokens as fit in `room`. The sequences after the first start at `fork` at the earliest.
+
+    They get their logits together, so their last tokens come all in one step or not at all. Neither those
+    nor a two-way span can be cut, and with `may_exceed` one such piece is taken even if it does not fit.
+    """
+    prompt, lead = request.prompt, request.live[0]
+    starts = [lead.computed, *(max(sequence.computed, fork) for sequence in request.live[1:])]
+    whole = [
+        Chunk(request, each, start, lead.length) for each, start in zip(request.live, starts, strict=True)
+    ]
+    last = prompt.cut_before(lead.length - 1)
+    if len(starts) * lead.length - sum(starts) <= room or (may_exceed and min(starts) == last):
+        return whole
+
+    chunks: list[Chunk] = []
+    for chunk in whole:
+        stop = prompt.cut_before(min(last, chunk.start + room))
+        if stop == chunk.start and stop < last and may_exceed and not chunks:
+            stop = prompt.cut_after(stop + 1)
+        if stop > chunk.start:
+            chunks.append(chunk._replace(stop=stop))
+            room -= stop - chunk.start
+        if stop < last or room <= 0:
+            break
+    return chunks
+
+
+def split(chunk: Chunk, places: Collection[int]) -> list[Chunk]:
+    """The chunk in pieces that end at those of the places that it spans."""
+    inside = sorted(place for place in places if chunk.start < place < chunk.stop)
+    bounds = pairwise([chunk.start, *inside, chunk.stop])
+    return [chunk._replace(start=start, stop=stop) for start, stop in bounds]

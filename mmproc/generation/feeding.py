@@ -1,16 +1,17 @@
-"""Answers a list of conversations, preprocessing the next ones while the model works on the first."""
+"""Feeds the dispatcher from threads that preprocess while the model runs, for `generate` and `astream`."""
 
 from __future__ import annotations
 
+import asyncio
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import AsyncGenerator, Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from mmproc.cores import available_cores
 from mmproc.errors import MMProcError
 from mmproc.generation.backend import PreparedRequest
-from mmproc.generation.dispatch import Dispatcher, Outbox
-from mmproc.generation.interrupts import uninterrupted
+from mmproc.generation.dispatch import Dispatcher, Outbox, uninterrupted
+from mmproc.generation.events import Event
 from mmproc.protocols.results import GenerationResult
 
 _MAX_THREADS = 8
@@ -22,18 +23,18 @@ def answer_all(
     dispatcher: Dispatcher, prepare: Callable[[int], PreparedRequest], count: int
 ) -> list[GenerationResult]:
     """The result for each index below `count`. Threads call `prepare` with the index."""
-    run = _Run(dispatcher, prepare, count)
+    lookahead = _Lookahead(dispatcher, prepare, count)
     try:
-        while len(run.results) < count:
+        while len(lookahead.results) < count:
             with uninterrupted():  # an interrupt inside a thread pool can leave one of its locks held
-                run.advance()
+                lookahead.advance()
     finally:
         with uninterrupted():
-            run.close()
-    return [run.results[index] for index in range(count)]
+            lookahead.close()
+    return [lookahead.results[index] for index in range(count)]
 
 
-class _Run:
+class _Lookahead:
     """Each conversation goes from `_ahead`, where a thread prepares it, to `_active`, and to `results`."""
 
     def __init__(self, dispatcher: Dispatcher, prepare: Callable[[int], PreparedRequest], count: int) -> None:
@@ -76,3 +77,51 @@ class _Run:
         else:
             self._active[request.id] = index
             self._dispatcher.add(request, self._outbox)
+
+
+_LEAST_THREADS = 8  # a download may hold one for a minute
+
+
+class Streamer:
+    """Its threads start with the first request. Any number of event loops may share it."""
+
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher = dispatcher
+        self._preparers = ThreadPoolExecutor(max(_LEAST_THREADS, available_cores()), "mmproc-prepare")
+        self._stepper = ThreadPoolExecutor(1, "mmproc-step")
+
+    async def events(self, prepare: Callable[[], PreparedRequest]) -> AsyncGenerator[Event]:
+        """The events of the request that `prepare` builds, and then its result."""
+        self._dispatcher.require_open()
+        loop, arrived = asyncio.get_running_loop(), asyncio.Event()
+        request = await loop.run_in_executor(self._preparers, prepare)
+        request.wants_events = True
+
+        def notify() -> None:
+            try:
+                loop.call_soon_threadsafe(arrived.set)
+            except RuntimeError:  # the loop was closed under the stream
+                self._dispatcher.drop(outbox)
+
+        outbox = Outbox(notify)
+        try:
+            self._dispatcher.add(request, outbox)
+            self._stepper.submit(self._dispatcher.step_for_listeners)
+            while True:
+                await arrived.wait()
+                arrived.clear()
+                for output in self._dispatcher.take(outbox):
+                    for event in output.events:
+                        yield event
+                    if output.result and output.result.error:
+                        raise output.result.error
+                    if output.result:
+                        yield output.result
+                        return
+        finally:
+            self._dispatcher.drop(outbox)
+
+    def close(self) -> None:
+        """Let the threads end. The dispatcher is closed already, so they have nothing left to do."""
+        self._preparers.shutdown(wait=False)
+        self._stepper.shutdown(wait=False)
