@@ -24,8 +24,7 @@ from mmproc.generation.decoding.completions import CompletionBuilder
 from mmproc.generation.decoding.factory import SequenceFactory
 from mmproc.generation.decoding.prompt import PromptTable
 from mmproc.generation.decoding.request import EngineRequest
-from mmproc.generation.device.devices import is_out_of_memory
-from mmproc.generation.device.faults import device_fault
+from mmproc.generation.device.devices import device_fault, is_out_of_memory
 from mmproc.generation.device.quantization import quantize, requantize
 from mmproc.generation.device.sampling import choose
 from mmproc.generation.device.weights import WeightWatch, is_adapter_layer

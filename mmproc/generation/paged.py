@@ -14,8 +14,7 @@ from mmproc.generation.decoding.factory import SequenceFactory
 from mmproc.generation.decoding.prompt import PromptTable
 from mmproc.generation.decoding.request import EngineRequest
 from mmproc.generation.decoding.sequence import Choice
-from mmproc.generation.device.devices import is_out_of_memory
-from mmproc.generation.device.faults import device_fault
+from mmproc.generation.device.devices import device_fault, is_out_of_memory
 from mmproc.generation.device.runner import Runner
 from mmproc.generation.engine_options import EngineOptions
 from mmproc.generation.events import StepOutput

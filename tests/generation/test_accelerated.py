@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from mmproc import GenerationConfig
-from mmproc.generation.device import accelerate, layers
+from mmproc.generation.device import accelerate
 from mmproc.generation.device.attention import portable_kernel
 from mmproc.generation.device.graphs import DecodeGraphs
 from tests.generation.support import (
@@ -91,13 +91,13 @@ def test_the_inputs_that_check_a_capture_tell_places_apart():
     ("name", "has_gated_mlps"), [(QWEN, True), ("qwen3_vl_moe", False), ("ernie4_5_vl", True)]
 )
 def test_swapped_layers_give_the_same_tokens(name, has_gated_mlps, monkeypatch):
-    monkeypatch.setattr(layers, "_ALIGNMENT", 7)
+    monkeypatch.setattr(accelerate, "_ALIGNMENT", 7)
     engine, configs = new_engine(name), mixed_configs(6)
     adapter = engine._backend.adapter
     widths = gated_widths(adapter.model)
-    assert layers.swap_layers(adapter, "fused_norms", ExitStack())
+    assert accelerate.swap_layers(adapter, "fused_norms", ExitStack())
     assert isinstance(adapter.decoder.norm, torch.nn.RMSNorm)
-    assert layers.swap_layers(adapter, "aligned_mlps", ExitStack()) == has_gated_mlps
+    assert accelerate.swap_layers(adapter, "aligned_mlps", ExitStack()) == has_gated_mlps
     assert gated_widths(adapter.model) == [7 * math.ceil(width / 7) for width in widths]
     expected = shared_engine(name).generate(prompts(name), configs)
     assert all_tokens(engine.generate(prompts(name), configs)) == all_tokens(expected)
@@ -108,7 +108,7 @@ def test_a_norm_that_computes_something_else_is_kept(monkeypatch):
     norm = adapter.decoder.norm
     monkeypatch.setattr(norm, "forward", lambda values: values)
     with pytest.warns(RuntimeWarning, match="fused_norms"):
-        assert not layers.swap_layers(adapter, "fused_norms", ExitStack())
+        assert not accelerate.swap_layers(adapter, "fused_norms", ExitStack())
     assert adapter.decoder.norm is norm
 
 

@@ -10,8 +10,8 @@ from transformers import AutoModelForImageTextToText
 
 from mmproc import Engine
 from mmproc.errors import OptionError
-from mmproc.generation.device import devices
-from mmproc.generation.device.cpu import install, products
+from mmproc.generation.device import accelerate, devices
+from mmproc.generation.device.cpu import products
 from mmproc.generation.device.cpu.kernels import Kernels
 from tests.generation.support import QWEN, answer, chat, image, new_engine, processor
 from tests.support.checkpoints import tiny_checkpoint
@@ -113,7 +113,7 @@ def test_a_wrong_kernel_is_passed_over_with_a_warning(monkeypatch):
 
 
 def test_without_the_extension_the_engine_runs_on_torch(monkeypatch):
-    monkeypatch.setattr(install, "available_kernels", tuple)
+    monkeypatch.setattr(accelerate, "available_kernels", tuple)
     engine = new_engine(**SMALL)
     assert engine.info.accelerations == () and logprobs(engine) == stock_logprobs(load())
 

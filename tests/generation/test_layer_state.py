@@ -11,10 +11,9 @@ from transformers.models.qwen3_5 import modeling_qwen3_5
 from mmproc import Engine, GenerationConfig
 from mmproc.errors import ContextLengthError, OptionError
 from mmproc.generation.device import runner
-from mmproc.generation.device.accelerate import AttentionPath
 from mmproc.generation.device.attention import portable_kernel
-from mmproc.generation.device.memory import MemoryLayout
-from mmproc.generation.device.sizing import PoolSizer
+from mmproc.generation.device.memory import MemoryLayout, PoolSizer
+from mmproc.generation.device.startup_checks import AttentionPath
 from mmproc.generation.engine_options import EngineOptions
 from mmproc.generation.paged import PagedBackend
 from mmproc.models import CannotPageError, ModelRegistry

@@ -67,7 +67,7 @@ class Detokenizer:
         """`breaks` are skipped tokens that no character reaches across, such as the end of a thought."""
         self.pieces: list[str] = []
         self.ends: list[int] = []
-        """For each token, how many characters were settled with it. For a skipped one, its place."""
+        """For each token, how many characters were settled with it. For a skipped one, its offset."""
         self.stopped = False
         self._vocabulary = vocabulary
         self._stop = stop

@@ -94,7 +94,7 @@ class Grammars:
 
 
 class Matcher:
-    """One sequence's place in a grammar. With a `trigger`, the answer is free until it has that text."""
+    """One sequence's state in a grammar. With a `trigger`, the answer is free until it has that text."""
 
     def __init__(self, matcher: Any, tokenizer: Any, eos_ids: tuple[int, ...], trigger: str) -> None:
         self._matcher = matcher

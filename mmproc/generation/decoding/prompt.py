@@ -15,7 +15,7 @@ from mmproc.inputs import Ints, ModelInputs, Span
 TOKEN = 0
 POSITIONS = slice(1, 4)
 ITEM = slice(4, 6)  # a digest of the item's key, since placeholder ids are all alike
-PLACE = 6  # the token's place in its item
+INDEX_IN_ITEM = 6  # the token's index in its item
 REACH = slice(7, 9)  # how many tokens of its two-way span come before it, and after
 EXTRAS = slice(9, None)
 
@@ -54,14 +54,14 @@ class PromptTable:
         end = 0
         for item in self.items:
             identity = np.frombuffer(blake2b(item.key.encode(), digest_size=16).digest(), np.int64)
-            place = 0
+            marked = 0
             for offset, length in item.spans:
                 if offset < end or length < 0 or offset + length > self.length:
                     raise RequestError(f"the {item.modality}'s span at {offset} overlaps another or the end")
                 end = offset + length
                 self.table[offset:end, ITEM] = identity
-                self.table[offset:end, PLACE] = np.arange(place, place + length)
-                place += length
+                self.table[offset:end, INDEX_IN_ITEM] = np.arange(marked, marked + length)
+                marked += length
 
     @property
     def token_ids(self) -> Ints:
@@ -71,22 +71,22 @@ class PromptTable:
     def distinct_ids(self) -> Ints:
         return np.unique(self.token_ids)
 
-    def cut_before(self, place: int) -> int:
-        """The place itself, or the start of the two-way span that it would cut."""
-        span = self._span_cut_by(place)
-        return span.offset if span else place
+    def cut_before(self, offset: int) -> int:
+        """The offset itself, or the start of the two-way span that it would cut."""
+        span = self._span_cut_by(offset)
+        return span.offset if span else offset
 
-    def cut_after(self, place: int) -> int:
-        """The place itself, or the end of the two-way span that it would cut."""
-        span = self._span_cut_by(place)
-        return span.offset + span.length if span else place
+    def cut_after(self, offset: int) -> int:
+        """The offset itself, or the end of the two-way span that it would cut."""
+        span = self._span_cut_by(offset)
+        return span.offset + span.length if span else offset
 
-    def _span_cut_by(self, place: int) -> Span | None:
-        earlier = bisect_left(self.two_way_spans, place, key=lambda span: span.offset)
+    def _span_cut_by(self, offset: int) -> Span | None:
+        earlier = bisect_left(self.two_way_spans, offset, key=lambda span: span.offset)
         if not earlier:
             return None
         span = self.two_way_spans[earlier - 1]
-        return span if place < span.offset + span.length else None
+        return span if offset < span.offset + span.length else None
 
     def rows(self, generated: list[int], start: int, stop: int) -> Ints:
         """Rows `start` to `stop` of the table, continued with the generated tokens as plain text."""

@@ -25,7 +25,7 @@ class Choice(NamedTuple):
     logprob: float = 0.0
     """The model's own, if the request asks for it."""
     top: tuple[tuple[int, float], ...] = ()
-    """The likeliest tokens at this place, as ids with their log-probabilities."""
+    """The likeliest tokens at this position, as ids with their log-probabilities."""
 
 
 class Sequence:

@@ -21,7 +21,9 @@ from mmproc.protocols.results import Completion, TokenLogprob, ToolCall
 
 
 class Transcript:
-    """Its events join to its completion, whether it is updated after each token or once at the end.
+    """Turns a sequence's new tokens into events, and the finished sequence into a `Completion`.
+
+    The events add up to the completion, whether `update` is called after each token or once at the end.
 
     The sequence's text lacks the special tokens that it skips. Those that are the parsers' tags are put
     back for the reader alone.
@@ -42,10 +44,11 @@ class Transcript:
         self._reader = reader
         self._vocabulary = vocabulary
         self._tag_ids = tag_ids
-        self._num_tokens = self._num_pieces = 0  # of the sequence's, that have been read
+        self._num_tokens = self._num_pieces = 0  # how many of the sequence's tokens and pieces are read
         self._text = ""
-        self._tags: deque[tuple[int, str]] = deque()  # each with its place in `_text`, until that has come
-        self._places: list[int] = []  # in `_text`, of each character that the reader was given
+        self._tags: deque[tuple[int, str]] = deque()  # (offset in `_text`, tag) to put back
+        # Maps the reader's text, which has the tags, to `_text`. For "a<t>b" it is [0, 1, 1, 1, 1].
+        self._offsets: list[int] = []
         self._logprobs: list[TokenLogprob] = []
         self._content_logprobs = ContentLogprobs()
         self._events: list[ChoiceEvent] = []
@@ -73,30 +76,30 @@ class Transcript:
 
     def _read_tokens(self) -> None:
         sequence = self._sequence
-        for place in range(self._num_tokens, len(sequence.token_ids)):
-            token_id, end = sequence.token_ids[place], sequence.text.ends[place]
+        for step in range(self._num_tokens, len(sequence.token_ids)):
+            token_id, end = sequence.token_ids[step], sequence.text.ends[step]
             is_skipped = token_id in sequence.text.skipped
             if is_skipped and token_id in self._tag_ids:
                 self._tags.append((end, self._vocabulary.decode([token_id])))
             if sequence.choices:
-                self._logprobs.append(self._logprob(sequence.choices[place]))
+                self._logprobs.append(self._logprob(sequence.choices[step]))
                 if not is_skipped:
                     self._content_logprobs.add_token(self._logprobs[-1], end)
         self._num_tokens = len(sequence.token_ids)
 
     def _read_text(self) -> str:
-        """The new text, with its tags."""
+        """The text that the sequence has gained, with the skipped tags put back in."""
         pieces, start = self._sequence.text.pieces, len(self._text)
         self._text += "".join(pieces[self._num_pieces :])
         self._num_pieces = len(pieces)
         tagged = ""
         while self._tags and self._tags[0][0] <= len(self._text):
-            place, tag = self._tags.popleft()
-            place = max(place, start)
-            tagged += self._text[start:place] + tag
-            self._places += [*range(start, place), *[place] * len(tag)]
-            start = place
-        self._places += range(start, len(self._text))
+            offset, tag = self._tags.popleft()
+            offset = max(offset, start)
+            tagged += self._text[start:offset] + tag
+            self._offsets += [*range(start, offset), *[offset] * len(tag)]
+            start = offset
+        self._offsets += range(start, len(self._text))
         return tagged + self._text[start:]
 
     def _add(self, part: Part) -> None:
@@ -107,8 +110,8 @@ class Transcript:
         if part.start is None:
             text, start = part.text, self._text.rfind(part.text)
         else:  # taken from the text itself, so without any tag that turned out to mark nothing
-            start = self._place(part.start)
-            text = self._text[start : self._place(part.start + len(part.text))]
+            start = self._offset(part.start)
+            text = self._text[start : self._offset(part.start + len(part.text))]
         if text and part.kind == "reasoning":
             self._events.append(ReasoningDelta(self._index, text))
         elif text:
@@ -116,8 +119,8 @@ class Transcript:
             if start >= 0:
                 self._content_logprobs.add_content(start, start + len(text))
 
-    def _place(self, tagged_place: int) -> int:
-        return self._places[tagged_place] if tagged_place < len(self._places) else len(self._text)
+    def _offset(self, tagged_offset: int) -> int:
+        return self._offsets[tagged_offset] if tagged_offset < len(self._offsets) else len(self._text)
 
     def _logprob(self, choice: Choice) -> TokenLogprob:
         top = tuple(self._token(token_id, logprob) for token_id, logprob in choice.top)

@@ -1,65 +1,103 @@
-"""Checks fast paths against the portable ones that they replace, and picks a GPU's attention."""
+"""Puts a model on the fast paths that its device offers. Each must pass its check, or it is left out."""
 
 from __future__ import annotations
 
-import warnings
+import copy
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from itertools import pairwise
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
-from mmproc.generation.device.attention import Kernel, PagedBatch, portable_kernel
+from mmproc.errors import OptionError
+from mmproc.generation.device.attention import Kernel, PagedBatch
+from mmproc.generation.device.cpu.attention import in_place_attention, speed_up_tower
+from mmproc.generation.device.cpu.forwards import FastForward, replace_forwards
+from mmproc.generation.device.cpu.fused_layers import fused_decoder, fused_layers
+from mmproc.generation.device.cpu.kernels import FLOAT_TYPES, Kernels, available_kernels
+from mmproc.generation.device.cpu.pointwise import fast_gelus, fast_norms
+from mmproc.generation.device.cpu.products import fast_linears, fast_patch_embeddings, use_huge_pages
 from mmproc.generation.device.internals import replace_attention
+from mmproc.generation.device.quantization import is_quantized, quantize
+from mmproc.generation.device.startup_checks import (
+    PORTABLE,
+    AttentionPath,
+    check_attention,
+    passes,
+    random_tensor,
+    require_close,
+)
+from mmproc.generation.device.step import is_shared
+from mmproc.generation.engine_options import EngineOptions
 from mmproc.models import ModelAdapter
 
 
-class AttentionPath(NamedTuple):
-    """A kernel for paged attention, and the size of the pages that it reads."""
+def install_fast_paths(
+    adapter: ModelAdapter, options: EngineOptions, undo: ExitStack, may_change: bool
+) -> tuple[AttentionPath, list[str]]:
+    """The kernel for paged attention, and the names of the paths in use. `undo` puts the model back.
 
-    name: str
-    kernel: Kernel
-    page_size: int
-
-
-PORTABLE = AttentionPath("portable", portable_kernel, 16)
-
-
-def passes(what: str, check: Callable[[], None]) -> bool:
-    """Run a fast path's check. If it fails in any way, say so and let the caller fall back."""
-    try:
-        check()
-    except Exception as error:
-        cause = next(iter(str(error).strip().splitlines()), "")
-        message = f"{what} failed its start-up check, so a slower path runs: {type(error).__name__}: {cause}"
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
-        return False
-    return True
+    `may_change` says that the caller holds the model, and may change its weights.
+    """
+    if is_shared(adapter) and (options.quantization or is_quantized(adapter.model)):
+        raise OptionError("an engine with quantization='int8' cannot share its model; close the other engine")
+    if options.quantization:
+        quantize(adapter.model, undo)
+    attention, names = PORTABLE, list[str]()
+    if options.accelerate and adapter.device.type == "cpu":
+        attention, names = _install_cpu_paths(adapter, undo)
+    elif options.accelerate and adapter.device.type == "cuda":
+        attention, names = _install_gpu_paths(adapter, undo, may_change)
+    if attention is not PORTABLE:
+        names.append(f"{attention.name}_attention")
+    return attention, names
 
 
-def _difference(actual: Tensor, expected: Tensor) -> float:
-    """The largest error of any row, as a share of the row's length."""
-    errors: Tensor = (actual.float() - expected).norm(dim=-1) / expected.float().norm(dim=-1)
-    return errors.max().item()
+# Fused layers come first, so that they are compared with transformers' own computation.
+_CPU_FORWARDS: dict[str, Callable[[ModelAdapter, Kernels], dict[nn.Module, FastForward]]] = {
+    "fused_layers": fused_layers,
+    "fast_products": fast_linears,
+    "fused_norms": fast_norms,
+    "fused_decoder": fused_decoder,
+    "fast_gelu": fast_gelus,
+    "fast_patches": fast_patch_embeddings,
+}
 
 
-def is_close(actual: Tensor, expected: Tensor) -> bool:
-    """Whether every row agrees within the rounding of `actual`'s type."""
-    return _difference(actual, expected) < (1e-3 if actual.dtype == torch.float32 else 3e-2)
+def _install_cpu_paths(adapter: ModelAdapter, undo: ExitStack) -> tuple[AttentionPath, list[str]]:
+    """The kernel for paged attention, and the names of the other paths that serve this model."""
+    if not available_kernels() or adapter.dtype not in FLOAT_TYPES:
+        return PORTABLE, []
+    kernels, names = available_kernels()[0], []
+
+    def replace(name: str) -> None:
+        if replace_forwards(_CPU_FORWARDS[name](adapter, kernels), undo):
+            names.append(name)
+
+    def replace_tower_attention() -> None:
+        if speed_up_tower(adapter, kernels, undo):
+            names.append("vision_attention")
+
+    for name in _CPU_FORWARDS:
+        passes(name, partial(replace, name))
+    passes("vision_attention", replace_tower_attention)
+    use_huge_pages([adapter.decoder, adapter.model.get_output_embeddings()])
+    attention = in_place_attention(kernels)
+    is_right = passes("in_place attention", partial(check_attention, adapter, attention))
+    return attention if is_right else PORTABLE, names
 
 
-def require_close(actual: Tensor, expected: Tensor) -> None:
-    if not is_close(actual, expected):
-        raise ArithmeticError(f"it differs from the portable path by {_difference(actual, expected):.2g}")
-
-
-def random_tensor(adapter: ModelAdapter, *shape: int) -> Tensor:
-    generator = torch.Generator().manual_seed(sum(shape))  # leaves the caller's seed alone
-    return torch.randn(shape, generator=generator).to(adapter.device, adapter.dtype)
+def _install_gpu_paths(
+    adapter: ModelAdapter, undo: ExitStack, may_change: bool
+) -> tuple[AttentionPath, list[str]]:
+    attention = choose_attention(adapter)
+    names = ["packed_vision"] if pack_vision_attention(adapter, undo) else []
+    kinds = [kind for kind in SWAPS if not (may_change and kind in SWAPS_THAT_COPY)]
+    return attention, names + [kind for kind in kinds if swap_layers(adapter, kind, undo)]
 
 
 def _triton_kernel(query: Tensor, keys: Tensor, values: Tensor, step: PagedBatch, scale: float) -> Tensor:
@@ -70,23 +108,6 @@ def _triton_kernel(query: Tensor, keys: Tensor, values: Tensor, step: PagedBatch
 
 
 CANDIDATES = (AttentionPath("triton", _triton_kernel, 16),)
-
-
-def check_attention(adapter: ModelAdapter, attention: AttentionPath) -> None:
-    """A mixed step and a decode step, in this model's shapes, over pages that are out of order."""
-    lengths, size, device = [300, 70, 513, 1], attention.page_size, adapter.device
-    per_sequence = -(-max(lengths) // size)
-    count = per_sequence * len(lengths)
-    kv = random_tensor(adapter, 1, 2, count, size, adapter.num_kv_heads, adapter.head_dim)
-    pages = (
-        torch.arange(count, dtype=torch.int32, device=device).flip(0).view(per_sequence, -1).T.contiguous()
-    )
-    for queries in ([45, 70, 1, 1], [1, 1, 1, 1]):
-        starts, ends = (pages.new_tensor(values) for values in ([0, *accumulate(queries)], lengths))
-        step = PagedBatch(kv, attention.kernel, torch.empty(0), starts, ends, pages, max(queries))
-        query = random_tensor(adapter, sum(queries), adapter.num_heads, adapter.head_dim)
-        expected = portable_kernel(query.float(), kv[0, 0].float(), kv[0, 1].float(), step, 0.1)
-        require_close(attention.kernel(query, kv[0, 0], kv[0, 1], step, 0.1), expected)
 
 
 def choose_attention(adapter: ModelAdapter) -> AttentionPath:
@@ -132,3 +153,63 @@ def pack_vision_attention(adapter: ModelAdapter, undo: ExitStack) -> bool:
     # A tower packs its sequences only if the name has "flash" in it.
     replace_attention(config, "mmproc_flash_packed", _packed_attention, undo)
     return True
+
+
+_ALIGNMENT = 8  # a matrix product's fastest kernels need rows of a multiple of 16 bytes
+
+Swap = tuple[nn.Module, int]
+"""The replacement, and the width of its input."""
+
+
+def _fused_norm(layer: Any) -> Swap | None:
+    """One kernel where transformers launches eight."""
+    if not type(layer).__name__.endswith("RMSNorm") or not hasattr(layer, "variance_epsilon"):
+        return None
+    fused = nn.RMSNorm(len(layer.weight), layer.variance_epsilon, device="meta")
+    fused.weight = layer.weight
+    return fused, len(layer.weight)
+
+
+def _aligned_mlp(layer: Any) -> Swap | None:
+    """A gated MLP with a few more hidden units, all zero."""
+    projections = [getattr(layer, name, None) for name in ("gate_proj", "up_proj", "down_proj")]
+    if any(type(projection) is not nn.Linear for projection in projections):
+        return None
+    extra = -layer.up_proj.out_features % _ALIGNMENT
+    if extra == 0:
+        return None
+    wider = copy.deepcopy(layer)
+    for linear in (wider.gate_proj, wider.up_proj):
+        linear.weight = _padded(linear.weight, 0, 0, 0, extra)
+        if linear.bias is not None:
+            linear.bias = _padded(linear.bias, 0, extra)
+    wider.down_proj.weight = _padded(wider.down_proj.weight, 0, extra)
+    return wider, layer.up_proj.in_features
+
+
+def _padded(weight: nn.Parameter, *padding: int) -> nn.Parameter:
+    return nn.Parameter(nn.functional.pad(weight, padding), requires_grad=False)
+
+
+SWAPS: dict[str, Callable[[Any], Swap | None]] = {"fused_norms": _fused_norm, "aligned_mlps": _aligned_mlp}
+SWAPS_THAT_COPY = {"aligned_mlps"}
+"""An optimiser would go on changing the originals, and a state dict would not fit the copies."""
+
+
+def swap_layers(adapter: ModelAdapter, kind: str, undo: ExitStack) -> bool:
+    """Replace every layer of this kind, or none. Returns whether any was replaced."""
+    swaps: dict[str, nn.Module] = {}
+
+    def check() -> None:
+        for name, layer in adapter.model.named_modules():
+            if swap := SWAPS[kind](layer):
+                swaps[name], width = swap
+                sample = random_tensor(adapter, 4, width)
+                require_close(swaps[name](sample), layer(sample))
+
+    if not passes(kind, check):
+        return False
+    for name, layer in swaps.items():
+        undo.callback(adapter.model.set_submodule, name, adapter.model.get_submodule(name))
+        adapter.model.set_submodule(name, layer)
+    return bool(swaps)

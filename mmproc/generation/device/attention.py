@@ -18,8 +18,8 @@ _GATHER_TOKENS = 1 << 16  # bounds the copy of the KV that the portable path mak
 class _Reads(NamedTuple):
     """B sequences that each bring Q queries and have up to L keys."""
 
-    rows: Tensor  # (B·Q,) places among the step's tokens
-    slots: Tensor  # (B, L) places in the pool
+    rows: Tensor  # (B·Q,) indices among the step's tokens
+    slots: Tensor  # (B, L) indices in the pool
     mask: Tensor | None  # (B, 1, Q, L); None where the queries are all the keys
 
 
@@ -31,7 +31,7 @@ class PagedBatch:
     """The pool: (layers, 2, pages, page size, KV heads, head size)."""
     kernel: Kernel
     slots: Tensor
-    """(T,) int64: each token's page · page size + place in the page."""
+    """(T,) int64: each token's page · page size + offset in the page."""
     starts: Tensor
     """(S + 1,) int32: the bounds of each sequence's tokens."""
     lengths: Tensor
@@ -57,13 +57,13 @@ class PagedBatch:
     def _read(self, group: list[int], queries: int, longest: int) -> _Reads:
         size, device = self.kv.shape[3], self.kv.device
         lengths = self.lengths[group].long()[:, None]
-        places, offsets = torch.arange(longest, device=device), torch.arange(queries, device=device)
-        written = torch.minimum(places, lengths - 1)  # other slots may hold NaN, which no mask can hide
+        key_offsets, offsets = torch.arange(longest, device=device), torch.arange(queries, device=device)
+        written = torch.minimum(key_offsets, lengths - 1)  # other slots may hold NaN, which no mask can hide
         slots = self.pages[group].long().gather(1, written // size) * size + written % size
         rows = (self.starts[group].long()[:, None] + offsets).flatten()
         if queries == longest and self.window is None and self.reach is None:
             return _Reads(rows, slots, None)
-        ahead = places - (lengths - queries + offsets)[..., None]  # of each key from each query
+        ahead = key_offsets - (lengths - queries + offsets)[..., None]  # of each key from each query
         if self.reach is None:
             most_behind = most_ahead = ahead.new_zeros(())
         else:

@@ -1,4 +1,4 @@
-"""Which device and type to run in, and how much memory the device has to spare."""
+"""Which device and type to run in, how much memory the device has to spare, and whether it has failed."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from mmproc import checks
-from mmproc.errors import OptionError
+from mmproc.errors import DeviceError, OptionError
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _CGROUP_FILES = [
@@ -97,3 +97,38 @@ def is_out_of_memory(error: BaseException) -> bool:
         return True
     message = str(error).lower()
     return any(words in message for words in ("out of memory", "can't allocate memory", "alloc_failed"))
+
+
+# After one of these, CUDA fails every later call of the process.
+_STICKY_ERRORS = (
+    "illegal memory access",
+    "illegal instruction",
+    "misaligned address",
+    "device-side assert",
+    "launch failure",
+    "launch timed out",
+    "ecc error",
+    "hardware stack error",
+    "invalid program counter",
+    "busy or unavailable",
+)
+
+
+def device_fault(error: Exception, device: torch.device) -> DeviceError | None:
+    """The error to raise if a step's failure has left the device unusable."""
+    if isinstance(error, DeviceError):
+        return error
+    message = str(error).strip()
+    is_sticky = "cuda" in message.lower() and any(words in message.lower() for words in _STICKY_ERRORS)
+    if not is_sticky and _still_computes(device):
+        return None
+    cause = message.partition("\n")[0]
+    return DeviceError(f"{device} has failed, and only a new process can use it again: {cause}")
+
+
+def _still_computes(device: torch.device) -> bool:
+    try:
+        torch.ones(1, device=device).sum().item()
+    except RuntimeError as error:
+        return is_out_of_memory(error)
+    return True

@@ -12,9 +12,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from mmproc.generation.device.accelerate import require_close
 from mmproc.generation.device.attention import Kernel, PagedBatch
 from mmproc.generation.device.packing import PackedStep, PackedTokens, blank_tokens
+from mmproc.generation.device.startup_checks import require_close
 from mmproc.generation.device.step import LayerKv, Step
 from mmproc.inputs import Ints
 from mmproc.models import AttentionLayer, ModelAdapter
@@ -69,14 +69,14 @@ class DecodeGraphs:
             require_close(hidden, expected)
             self._graphs[size] = graph, hidden
 
-    def _fill_for_test(self, size: int, place: int) -> None:
-        """Sequences that all share page 0, at this place in it."""
+    def _fill_for_test(self, size: int, offset: int) -> None:
+        """Sequences that all share page 0, at this offset in it."""
         self._kv[:, :, 0] = 0.5
         tokens = blank_tokens(size)
-        tokens.ids[:] = 10 + place
-        tokens.positions[:] = place
-        tokens.slots[:] = place
-        self._fill(tokens, np.full(size, place + 1), np.zeros((size, 1), np.int32))
+        tokens.ids[:] = 10 + offset
+        tokens.positions[:] = offset
+        tokens.slots[:] = offset
+        self._fill(tokens, np.full(size, offset + 1), np.zeros((size, 1), np.int32))
 
     def _fill(self, tokens: PackedTokens[Ints], lengths: Ints, pages: NDArray[np.int32]) -> int:
         """Copy a step to the static buffers, and return the batch size that it was padded to."""

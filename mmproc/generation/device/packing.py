@@ -28,7 +28,7 @@ class PackedTokens(Generic[ArrayT]):
         self.positions: ArrayT = array[1:4]
         """(3, T)"""
         self.slots: ArrayT = array[4]
-        """Where the token's KV goes: its page · page size + its place in the page."""
+        """Where the token's KV goes: its page · page size + its offset in the page."""
 
 
 def blank_tokens(count: int) -> PackedTokens[Ints]:
@@ -92,7 +92,7 @@ def pack(plan: StepPlan, page_size: int, window: int | None) -> PackedStep:
         lengths=lengths,
         pages=pages,
         max_queries=int(counts.max()),
-        windows=_window_places(chunks, counts, window, page_size) if window else None,
+        windows=_window_offsets(chunks, counts, window, page_size) if window else None,
         state_moves=plan.state_moves,
     )
 
@@ -113,7 +113,7 @@ def one_token() -> PackedStep:
     )
 
 
-def _window_places(chunks: list[Chunk], counts: Ints, window: int, page_size: int) -> WindowPlaces:
+def _window_offsets(chunks: list[Chunk], counts: Ints, window: int, page_size: int) -> WindowPlaces:
     firsts = [first_page(chunk.start, window, page_size) for chunk in chunks]
     lengths = np.array([chunk.stop for chunk in chunks]) - page_size * np.array(firsts)
     pages = _padded(
@@ -132,8 +132,8 @@ def _padded(page_lists: list[list[int]]) -> NDArray[np.int32]:
 def _slots(counts: Ints, lengths: Ints, pages: NDArray[np.int32], page_size: int) -> Ints:
     """Where the KV of each sequence's last `counts` tokens goes."""
     owners = np.repeat(np.arange(len(counts)), counts)  # each token's sequence
-    places = np.arange(len(owners)) + (lengths - counts.cumsum())[owners]  # and its place in that sequence
-    slots: Ints = pages[owners, places // page_size].astype(np.int64) * page_size + places % page_size
+    offsets = np.arange(len(owners)) + (lengths - counts.cumsum())[owners]  # and its offset in that sequence
+    slots: Ints = pages[owners, offsets // page_size].astype(np.int64) * page_size + offsets % page_size
     return slots
 
 

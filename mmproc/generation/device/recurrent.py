@@ -61,7 +61,7 @@ class StateBatch(NamedTuple):
     """B chunks of L tokens each, none of which reads a slot that another writes."""
 
     rows: Tensor
-    """(B, L) places among the step's tokens."""
+    """(B, L) indices among the step's tokens."""
     sources: Tensor
     """(B,) slots to read."""
     targets: Tensor

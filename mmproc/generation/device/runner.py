@@ -12,16 +12,16 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from mmproc.errors import GenerationError
 from mmproc.generation.decoding.sequence import Choice
-from mmproc.generation.device import accelerate, sizing
+from mmproc.generation.device.accelerate import install_fast_paths
 from mmproc.generation.device.attention import portable_kernel
 from mmproc.generation.device.devices import free_memory, is_out_of_memory
-from mmproc.generation.device.fast_paths import install_fast_paths
 from mmproc.generation.device.graphs import DecodeGraphs
-from mmproc.generation.device.memory import DecoderMemory, MemoryLayout
+from mmproc.generation.device.memory import CPU_DEFAULTS, GPU_DEFAULTS, DecoderMemory, MemoryLayout, PoolSizer
 from mmproc.generation.device.packing import PackedStep, PackedTokens, one_token, pack
 from mmproc.generation.device.quantization import requantize
 from mmproc.generation.device.sampling import choose
-from mmproc.generation.device.takeover import take_over
+from mmproc.generation.device.startup_checks import PORTABLE, passes
+from mmproc.generation.device.step import patch_decoder
 from mmproc.generation.device.threads import ThreadBudget
 from mmproc.generation.device.vision import VisionCache
 from mmproc.generation.device.weights import WeightWatch
@@ -47,14 +47,14 @@ class Runner:
         self._context_length = context_length
         self._form, self._is_misfit = _form(adapter), False
         on_gpu = adapter.device.type == "cuda"
-        defaults = sizing.GPU if on_gpu else sizing.CPU
+        defaults = GPU_DEFAULTS if on_gpu else CPU_DEFAULTS
         self.max_seqs = options.max_num_seqs or defaults.max_seqs
         self.max_tokens = options.max_step_tokens or defaults.max_step_tokens
         self.graphs: DecodeGraphs | None = None
         self._threads = ThreadBudget()
 
         with ExitStack() as undo, self._inference():
-            take_over(adapter, undo)
+            patch_decoder(adapter, undo)
             layout = MemoryLayout(adapter)
             _try_one_token(adapter, layout)
             self.attention, self.accelerations = install_fast_paths(adapter, options, undo, may_change)
@@ -64,13 +64,13 @@ class Runner:
             else:
                 self.vision = VisionCache(adapter, options.vision_cache_bytes)
             budget = int(free * defaults.kv_share)
-            sizer = sizing.PoolSizer(layout, self.attention.page_size, self.max_seqs, self.max_tokens, budget)
+            sizer = PoolSizer(layout, self.attention.page_size, self.max_seqs, self.max_tokens, budget)
             if options.kv_cache_tokens:
                 self.capacity = sizer.exactly(options.kv_cache_tokens)
             else:
                 self.capacity = sizer.at_most(max(defaults.max_kv_tokens, context_length))
             self.memory = self._allocate(layout)
-            if on_gpu and self.attention is not accelerate.PORTABLE:
+            if on_gpu and self.attention is not PORTABLE:
                 self._capture()
             self.watch = WeightWatch(adapter.model) if may_change else None
             self._undo = undo.pop_all()
@@ -115,7 +115,7 @@ class Runner:
             return
         max_pages = -(-self._context_length // self.attention.page_size)
         graphs = DecodeGraphs(self.adapter, kv, self.attention.kernel, self.max_seqs, max_pages)
-        if accelerate.passes("CUDA graph capture", graphs.capture):
+        if passes("CUDA graph capture", graphs.capture):
             self.graphs = graphs
             self.accelerations.append("cuda_graphs")
 

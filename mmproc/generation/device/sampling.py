@@ -82,7 +82,7 @@ def _download(tensors: list[Tensor]) -> list[Any]:
 
 
 class _Edits:
-    """Values for scattered places in the logits, gathered on the host so that one operation applies all."""
+    """Values for scattered indices in the logits, gathered on the host so that one operation applies all."""
 
     def __init__(self, logits: Tensor) -> None:
         self._logits = logits
@@ -102,13 +102,13 @@ class _Edits:
     def tensors(self) -> tuple[Tensor, Tensor]:
         """Places in the flattened logits, and their values."""
         sizes, device = [len(ids) for ids in self._ids], self._logits.device
-        places = np.concatenate(self._ids) + np.repeat(self._rows, sizes) * self._logits.shape[1]
-        values = np.empty(len(places), np.float32)
+        indices = np.concatenate(self._ids) + np.repeat(self._rows, sizes) * self._logits.shape[1]
+        values = np.empty(len(indices), np.float32)
         start = 0
         for size, value in zip(sizes, self._values, strict=True):
             values[start : start + size] = value
             start += size
-        return upload(places, device), upload(values, device)
+        return upload(indices, device), upload(values, device)
 
 
 def _penalise(logits: Tensor, sequences: list[Sequence]) -> None:
@@ -128,9 +128,9 @@ def _penalise(logits: Tensor, sequences: list[Sequence]) -> None:
         if banned := sequence.banned():
             terms.add(row, banned, -math.inf)
     if factors:
-        places, factor = factors.tensors()
-        old = flat[places]  # a place that is listed twice is written twice with one value
-        flat[places] = torch.where(old < 0, old * factor, old / factor)
+        indices, factor = factors.tensors()
+        old = flat[indices]  # an index that is listed twice is written twice with one value
+        flat[indices] = torch.where(old < 0, old * factor, old / factor)
     if terms:
         flat.index_add_(0, *terms.tensors())
 

@@ -1,16 +1,20 @@
-"""The functions that transformers' decoder layers call in place of their own, and the step that they get."""
+"""Patches transformers' decoder, so that its layers find their state in the engine's memory in each step."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
+from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from mmproc.generation.device.attention import PagedBatch
+from mmproc.generation.device.internals import replace_attention
 from mmproc.generation.device.recurrent import LayerState
-from mmproc.models import AttentionLayer, CannotPageError
+from mmproc.models import AttentionLayer, CannotPageError, ModelAdapter, RecurrentLayer
+from mmproc.models.specs import stateless_tail
 
 # What a decoder hands on to its attention function, though it has no bearing on the result.
 _HARMLESS_KEYWORDS = {
@@ -30,8 +34,8 @@ class LayerKv(NamedTuple):
 
     spec: AttentionLayer
     batch: PagedBatch
-    place: int
-    """Of its keys and values in `batch.kv`."""
+    kv_index: int
+    """Where its keys and values are in `batch.kv`."""
 
 
 @dataclass
@@ -59,10 +63,10 @@ def paged_attention(
     **keywords: Any,
 ) -> tuple[Tensor, None]:
     """transformers' attention interface: rotated (1, heads, T, size) in, (1, T, heads, size) out."""
-    spec, batch, place = step.attention[module.layer_idx]
+    spec, batch, kv_index = step.attention[module.layer_idx]
     _refuse_unimplemented({"attention_mask": attention_mask, **keywords}, spec, step.token_extras)
     step.layers_run.add(module.layer_idx)
-    keys, values = batch.kv[place]
+    keys, values = batch.kv[kv_index]
     if spec.shares_with is None:
         keys.flatten(0, 1).index_copy_(0, batch.slots, key[0].transpose(0, 1))
         values.flatten(0, 1).index_copy_(0, batch.slots, value[0].transpose(0, 1))
@@ -112,3 +116,49 @@ def _refuse_unimplemented(keywords: dict[str, Any], spec: AttentionLayer, extras
             raise CannotPageError(
                 f"the model gives its attention {name}={shown}, which paged attention lacks"
             )
+
+
+_PATCH_ATTRIBUTE = "mmproc_patch"
+
+
+class _DecoderPatch:
+    """The changes to one decoder. It is kept on the decoder, since several engines may share that."""
+
+    def __init__(self, adapter: ModelAdapter) -> None:
+        self.engines = 0
+        self._undo = ExitStack()
+        for module in adapter.modules_in_training:
+            self._undo.callback(setattr, module, "training", True)
+        for index, spec in enumerate(adapter.layer_specs):
+            if isinstance(spec, RecurrentLayer):
+                self._set(spec.mixer, "forward", partial(paged_mixer, spec.mixer.forward, index))
+        for index in stateless_tail(adapter.layer_specs):
+            layer = adapter.decoder.layers[index]
+            self._set(layer, "forward", partial(last_tokens_only, layer.forward))
+        replace_attention(adapter.decoder.config, "mmproc_paged", paged_attention, self._undo)
+        self._set(adapter.decoder, _PATCH_ATTRIBUTE, self)
+
+    def release(self) -> None:
+        self.engines -= 1
+        if not self.engines:
+            self._undo.close()
+
+    def _set(self, module: object, name: str, value: object) -> None:
+        if name in vars(module):
+            self._undo.callback(setattr, module, name, vars(module)[name])
+        else:
+            self._undo.callback(delattr, module, name)
+        setattr(module, name, value)
+
+
+def patch_decoder(adapter: ModelAdapter, undo: ExitStack) -> None:
+    """Have the decoder's layers take their state from the keyword `step`, until `undo` is closed."""
+    patch = getattr(adapter.decoder, _PATCH_ATTRIBUTE, None) or _DecoderPatch(adapter)
+    patch.engines += 1
+    undo.callback(patch.release)
+
+
+def is_shared(adapter: ModelAdapter) -> bool:
+    """Whether more than one open engine runs this model."""
+    patch: _DecoderPatch = getattr(adapter.decoder, _PATCH_ATTRIBUTE)
+    return patch.engines > 1

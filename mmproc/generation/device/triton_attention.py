@@ -26,10 +26,10 @@ def _attend(
     if block * ROWS < count * GROUP:
         rows = block * ROWS + tl.arange(0, ROWS)
         token, head = rows // GROUP, kv_head * GROUP + rows % GROUP
-        place = (first + token).to(tl.int64)
+        step_row = (first + token).to(tl.int64)
         dims = tl.arange(0, WIDTH)[None, :]
         in_bounds = (token < count)[:, None] & (dims < SIZE)
-        query_offsets = (place * token_stride + head * head_stride)[:, None] + dims
+        query_offsets = (step_row * token_stride + head * head_stride)[:, None] + dims
         query_block = tl.load(query + query_offsets, in_bounds, 0.0)
 
         before = tl.load(lengths + sequence) - count
@@ -55,7 +55,7 @@ def _attend(
             row_max = new_max
 
         row_sum = tl.maximum(row_sum, 1e-30)  # a share may have no keys
-        target = (place * KV_HEADS * GROUP + head) * splits + split
+        target = (step_row * KV_HEADS * GROUP + head) * splits + split
         tl.store(output + target[:, None] * SIZE + dims, accumulator / row_sum[:, None], in_bounds)
         if SPLIT:
             tl.store(weights + target, row_max + tl.log(row_sum), token < count)

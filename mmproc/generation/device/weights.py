@@ -22,7 +22,7 @@ class WeightWatch:
         self._modules = list(model.modules())
         self._children = [children_of(module) for module in self._modules]
         self._known_children = [dict(children) for children in self._children]
-        self._weights = [place for module in self._modules for place in weights_of(module)]
+        self._weights = [entry for module in self._modules for entry in weights_of(module)]
         self._adapter_layers = [module for module in self._modules if is_adapter_layer(module)]
         self._known_layout = self._layout()
 
@@ -42,7 +42,7 @@ class WeightWatch:
         return self._children != self._known_children or self._layout() != self._known_layout
 
     def has_changed(self, compare_values: bool) -> bool:
-        """torch counts a tensor's in-place changes, but not those made through `.data` or by a fused
+        """torch counts a tensor's in-entry changes, but not those made through `.data` or by a fused
         optimiser. `compare_values` finds these too, from a sample of each tensor, and waits for the device.
         """
         if self.has_new_layout() or versions_of(self._counted) != self._known_versions:

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from mmproc.errors import ContextLengthError
 from mmproc.generation.decoding.prompt import PromptTable
-from mmproc.generation.scheduling.plan import fork_place
+from mmproc.generation.scheduling.plan import fork_offset
+
+_SLOTS_PER_SEQUENCE = 2  # it may read a shared state and write its own
+_SLOTS_PER_PROMPT = 4  # snapshots before its items, after them and at its end, and the state at its fork
+_PARTIAL_PAGES = 3  # of a sequence: one at each end of its window, and the last of its tokens in the step
 
 
 @dataclass(frozen=True)
@@ -28,7 +33,7 @@ class Capacity:
         pages, options = self.num_pages, "kv_cache_tokens"
         if not self._windows_fit(prompt, width, step_tokens):  # then count on no page being dropped
             pages, options = self.num_window_pages, "kv_cache_tokens and max_num_seqs"
-        shared = fork_place(prompt, self.page_size) // self.page_size
+        shared = fork_offset(prompt, self.page_size) // self.page_size
         room = (shared + (pages - shared) // width) * self.page_size - prompt.length
         if room < 1:
             raise ContextLengthError(f"{width} sequences of this prompt need a larger {options}")
@@ -44,10 +49,14 @@ class Capacity:
 
 
 def states_needed(width: int) -> int:
-    """Each sequence may read one slot and write another, and a prompt has three snapshots and a fork."""
-    return 2 * width + 4
+    """The most slots of recurrent state that a request with `width` sequences holds in a step."""
+    return width * _SLOTS_PER_SEQUENCE + _SLOTS_PER_PROMPT
 
 
 def window_pages_needed(width: int, window: int, step_tokens: int, page_size: int) -> int:
-    """Each sequence's window and a step's tokens. Neither need start or end with a page."""
-    return width * (window // page_size + 3) + -(-step_tokens // page_size)
+    """The most pages that windowed layers hold in a step: each sequence's window, and the step's tokens.
+
+    With pages of 16, four sequences with a window of 512 in a step of 2,048 need 4 · (32 + 3) + 128 = 268.
+    """
+    per_sequence = window // page_size + _PARTIAL_PAGES
+    return width * per_sequence + math.ceil(step_tokens / page_size)

@@ -48,14 +48,14 @@ class StepPlan:
     num_tokens: int = 0
 
 
-def fork_place(prompt: PromptTable, page_size: int) -> int:
+def fork_offset(prompt: PromptTable, page_size: int) -> int:
     """How much of a prompt a request's first sequence computes for all of them.
 
     That is its whole pages, short of the last token, whose logits each sequence needs.
     """
-    place = (prompt.length - 1) // page_size * page_size
-    after = prompt.cut_after(place)
-    return after if after < prompt.length else prompt.cut_before(place)
+    offset = (prompt.length - 1) // page_size * page_size
+    after = prompt.cut_after(offset)
+    return after if after < prompt.length else prompt.cut_before(offset)
 
 
 def next_chunks(request: EngineRequest, fork: int, room: int, may_exceed: bool) -> list[Chunk]:
@@ -86,8 +86,8 @@ def next_chunks(request: EngineRequest, fork: int, room: int, may_exceed: bool) 
     return chunks
 
 
-def split(chunk: Chunk, places: Collection[int]) -> list[Chunk]:
-    """The chunk in pieces that end at those of the places that it spans."""
-    inside = sorted(place for place in places if chunk.start < place < chunk.stop)
+def split(chunk: Chunk, offsets: Collection[int]) -> list[Chunk]:
+    """The chunk in pieces that end at those of the offsets that it spans."""
+    inside = sorted(offset for offset in offsets if chunk.start < offset < chunk.stop)
     bounds = pairwise([chunk.start, *inside, chunk.stop])
     return [chunk._replace(start=start, stop=stop) for start, stop in bounds]

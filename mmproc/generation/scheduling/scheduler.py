@@ -8,7 +8,7 @@ from mmproc.generation.decoding.request import EngineRequest
 from mmproc.generation.decoding.sequence import Sequence
 from mmproc.generation.scheduling.capacity import Capacity
 from mmproc.generation.scheduling.pages import PagePool
-from mmproc.generation.scheduling.plan import Chunk, StepPlan, fork_place, next_chunks, split
+from mmproc.generation.scheduling.plan import Chunk, StepPlan, fork_offset, next_chunks, split
 from mmproc.generation.scheduling.stores import PageStore, StateStore, Store, span_ends
 
 
@@ -119,28 +119,28 @@ class Scheduler:
             self.waiting.remove(request)
         self._release(request.live)
 
-    def _fork_place(self, request: EngineRequest) -> int:
-        return fork_place(request.prompt, self.pool.page_size) if len(request.live) > 1 else 0
+    def _fork_offset(self, request: EngineRequest) -> int:
+        return fork_offset(request.prompt, self.pool.page_size) if len(request.live) > 1 else 0
 
     def _reuse_prefix(self, request: EngineRequest) -> None:
-        """Start a waiting request at the last place for which every store has what it needs."""
+        """Start a waiting request at the last offset for which every store has what it needs."""
         if not request.reuses_pages:
             return
         lead = request.live[0]
         # The last token is always computed: its logits are needed.
-        limit = self._fork_place(request) if len(request.live) > 1 else lead.length - 1
-        for place in reversed(self._places_to_resume(lead, limit)):
-            if all(store.find(lead, place) is not None for store in self.stores):
-                self._start_at(lead, place, [store.find(lead, place) or [] for store in self.stores])
+        limit = self._fork_offset(request) if len(request.live) > 1 else lead.length - 1
+        for offset in reversed(self._offsets_to_resume(lead, limit)):
+            if all(store.find(lead, offset) is not None for store in self.stores):
+                self._start_at(lead, offset, [store.find(lead, offset) or [] for store in self.stores])
                 self._fork_if_due(request)
                 return
 
-    def _places_to_resume(self, sequence: Sequence, limit: int) -> list[int]:
+    def _offsets_to_resume(self, sequence: Sequence, limit: int) -> list[int]:
         """In order, the ends of the published pages that start the sequence, and of their two-way spans."""
         size, prompt, end = self.pool.page_size, sequence.prompt, 0
         while end + size <= limit and self.pool.find(self._full.key(sequence, end + size)) is not None:
             end += size
-        page_ends = [place for place in range(size, end + 1, size) if place == prompt.cut_before(place)]
+        page_ends = [offset for offset in range(size, end + 1, size) if offset == prompt.cut_before(offset)]
         return sorted({*page_ends, *span_ends(prompt, 0, min(end + size, limit))})
 
     def _chunks(self, request: EngineRequest, room: int, may_exceed: bool) -> list[Chunk]:
@@ -148,7 +148,7 @@ class Scheduler:
         lead = request.live[0]
         if request.width == 1 and lead.computed == lead.length - 1:  # the common case, and always planned
             return [Chunk(request, lead, lead.computed, lead.length)]
-        fork = self._fork_place(request)
+        fork = self._fork_offset(request)
         chunks = next_chunks(request, fork, room, may_exceed)
         if not chunks or lead.computed >= request.prompt.length or chunks[0].sequence is not lead:
             return chunks
@@ -172,7 +172,7 @@ class Scheduler:
     def _has_room(self, request: EngineRequest, chunks: list[Chunk]) -> bool:
         """Full layers need pages for all its tokens, and the other stores only for this step's."""
         num_tokens = request.width * request.live[0].length
-        everything = next_chunks(request, self._fork_place(request), num_tokens, may_exceed=False)
+        everything = next_chunks(request, self._fork_offset(request), num_tokens, may_exceed=False)
         for store in self.stores:
             needed = store.needs(everything if store is self._full else chunks)
             if store is not self._states:
@@ -205,15 +205,15 @@ class Scheduler:
     def _fork_if_due(self, request: EngineRequest) -> None:
         """Once a request's first sequence has reached the fork, let the others share what it holds."""
         lead = request.live[0]
-        if request.live[-1].computed == 0 and lead.computed == self._fork_place(request):
+        if request.live[-1].computed == 0 and lead.computed == self._fork_offset(request):
             for sequence in request.live[1:]:
                 self._start_at(sequence, lead.computed, [store.held(lead) for store in self.stores])
 
-    def _start_at(self, sequence: Sequence, place: int, pages_by_store: list[list[int]]) -> None:
+    def _start_at(self, sequence: Sequence, offset: int, pages_by_store: list[list[int]]) -> None:
         for store, pages in zip(self.stores, pages_by_store, strict=True):
-            store.assign(sequence, pages, place)
+            store.assign(sequence, pages, offset)
             store.pool.retain(store.held(sequence))
-        sequence.computed = place
+        sequence.computed = offset
 
     def _preempt(self) -> EngineRequest:
         """Send the newest running request back to the head of the queue, without its pages."""

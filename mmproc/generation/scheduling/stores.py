@@ -1,6 +1,6 @@
 """What a sequence holds for each kind of layer: pages of KV, or a slot of recurrent state. No tensors.
 
-A *place* is a number of tokens from the start of a sequence.
+An *offset* is a number of tokens from the start of a sequence.
 """
 
 from __future__ import annotations
@@ -28,12 +28,12 @@ class Store(ABC):
         """The pool's pages that the sequence is a user of."""
 
     @abstractmethod
-    def find(self, sequence: Sequence, place: int) -> list[int] | None:
-        """The published pages from which the sequence could go on at this place, if all are there."""
+    def find(self, sequence: Sequence, offset: int) -> list[int] | None:
+        """The published pages from which the sequence could go on at this offset, if all are there."""
 
     @abstractmethod
-    def assign(self, sequence: Sequence, pages: list[int], place: int) -> None:
-        """Have the sequence hold those of the pages that it needs from this place on. It counts no users."""
+    def assign(self, sequence: Sequence, pages: list[int], offset: int) -> None:
+        """Have the sequence hold those of the pages that it needs from this offset on. It counts no users."""
 
     @abstractmethod
     def needs(self, chunks: list[Chunk]) -> int:
@@ -53,8 +53,8 @@ class Store(ABC):
             if page is not None:
                 self.pool.withdraw(page)
 
-    def key(self, sequence: Sequence, place: int) -> bytes:
-        """A digest of all that comes before this place."""
+    def key(self, sequence: Sequence, offset: int) -> bytes:
+        """A digest of all that comes before this offset."""
         keys, size = sequence.page_keys, self.pool.page_size
 
         def digest(index: int, stop: int) -> bytes:
@@ -62,13 +62,13 @@ class Store(ABC):
             previous = keys[index - 1] if index else b""
             return blake2b(previous + rows.tobytes(), digest_size=16).digest()
 
-        whole_pages, rest = divmod(place, size)
+        whole_pages, rest = divmod(offset, size)
         for index in range(len(keys), whole_pages):
             keys.append(digest(index, (index + 1) * size))
-        return digest(whole_pages, place) if rest else keys[whole_pages - 1]
+        return digest(whole_pages, offset) if rest else keys[whole_pages - 1]
 
-    def _publish(self, page: int, sequence: Sequence, place: int, plan: StepPlan) -> None:
-        if self.pool.publish(page, self.key(sequence, place)):
+    def _publish(self, page: int, sequence: Sequence, offset: int, plan: StepPlan) -> None:
+        if self.pool.publish(page, self.key(sequence, offset)):
             plan.published.add((self.pool, page))
 
 
@@ -76,7 +76,7 @@ class PageStore(Store):
     """Keys and values. With a `window`, a sequence keeps only the pages that its next token attends to.
 
     A page is published when it is full. The one in which a two-way span ends is also published for that
-    place, so that another question about the same image starts from a copy of it.
+    offset, so that another question about the same image starts from a copy of it.
     """
 
     def __init__(self, pool: PagePool, window: int | None = None) -> None:
@@ -86,18 +86,18 @@ class PageStore(Store):
     def held(self, sequence: Sequence) -> list[int]:
         return [page for page in self._table(sequence) if page != _DROPPED]
 
-    def find(self, sequence: Sequence, place: int) -> list[int] | None:
+    def find(self, sequence: Sequence, offset: int) -> list[int] | None:
         pages = []
-        for index in range(self._first_page(place), self.pool.pages_for(place)):
-            page = self.pool.find(self.key(sequence, min((index + 1) * self.pool.page_size, place)))
+        for index in range(self._first_page(offset), self.pool.pages_for(offset)):
+            page = self.pool.find(self.key(sequence, min((index + 1) * self.pool.page_size, offset)))
             if page is None:
                 return None
             pages.append(page)
         return pages
 
-    def assign(self, sequence: Sequence, pages: list[int], place: int) -> None:
-        first = self._first_page(place)
-        in_view = self.pool.pages_for(place) - first
+    def assign(self, sequence: Sequence, pages: list[int], offset: int) -> None:
+        first = self._first_page(offset)
+        in_view = self.pool.pages_for(offset) - first
         self._table(sequence)[:] = [_DROPPED] * first + pages[len(pages) - in_view :]
 
     def needs(self, chunks: list[Chunk]) -> int:
@@ -125,8 +125,8 @@ class PageStore(Store):
         if not request.reuses_pages:
             return
         page_ends = range((start // size + 1) * size, stop + 1, size)
-        for place in (*page_ends, *span_ends(request.prompt, start, stop)):
-            self._publish(table[(place - 1) // size], sequence, place, plan)
+        for offset in (*page_ends, *span_ends(request.prompt, start, stop)):
+            self._publish(table[(offset - 1) // size], sequence, offset, plan)
 
     def release_spent(self, plan: StepPlan) -> None:
         if self.window is None:
@@ -140,8 +140,8 @@ class PageStore(Store):
     def _table(self, sequence: Sequence) -> list[int]:
         return sequence.window_pages if self.window else sequence.pages
 
-    def _first_page(self, place: int) -> int:
-        return first_page(place, self.window, self.pool.page_size)
+    def _first_page(self, offset: int) -> int:
+        return first_page(offset, self.window, self.pool.page_size)
 
 
 class StateStore(Store):
@@ -154,11 +154,11 @@ class StateStore(Store):
     def held(self, sequence: Sequence) -> list[int]:
         return [] if sequence.state is None else [sequence.state]
 
-    def find(self, sequence: Sequence, place: int) -> list[int] | None:
-        slot = self.pool.find(self.key(sequence, place))
+    def find(self, sequence: Sequence, offset: int) -> list[int] | None:
+        slot = self.pool.find(self.key(sequence, offset))
         return None if slot is None else [slot]
 
-    def assign(self, sequence: Sequence, pages: list[int], place: int) -> None:
+    def assign(self, sequence: Sequence, pages: list[int], offset: int) -> None:
         sequence.state = pages[0] if pages else None
 
     def needs(self, chunks: list[Chunk]) -> int:
@@ -181,21 +181,21 @@ class StateStore(Store):
 
     def snapshots(self, prompt: PromptTable) -> set[int]:
         """Where other prompts are likely to part from this one: around its items, and at its end."""
-        places, size = [prompt.length - 1], self.pool.page_size
+        offsets, size = [prompt.length - 1], self.pool.page_size
         if spans := [span for item in prompt.items for span in item.spans]:
-            places += [spans[0].offset, spans[-1].offset + spans[-1].length]
-        page_starts = {place // size * size for place in places}
-        return {place for place in page_starts if place == prompt.cut_before(place)}
+            offsets += [spans[0].offset, spans[-1].offset + spans[-1].length]
+        page_starts = {offset // size * size for offset in offsets}
+        return {offset for offset in page_starts if offset == prompt.cut_before(offset)}
 
     def _is_writable(self, sequence: Sequence) -> bool:
         return sequence.state is not None and self.pool.is_writable(sequence.state)
 
 
-def first_page(place: int, window: int | None, page_size: int) -> int:
-    """The index of the first page that the token after this place attends to."""
-    return max(place + 1 - window, 0) // page_size if window else 0
+def first_page(offset: int, window: int | None, page_size: int) -> int:
+    """The index of the first page that the token after this offset attends to."""
+    return max(offset + 1 - window, 0) // page_size if window else 0
 
 
 def span_ends(prompt: PromptTable, start: int, stop: int) -> list[int]:
-    """The places after `start`, up to `stop`, at which a two-way span ends."""
+    """The offsets after `start`, up to `stop`, at which a two-way span ends."""
     return [offset + length for offset, length in prompt.two_way_spans if start < offset + length <= stop]

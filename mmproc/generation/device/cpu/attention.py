@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from mmproc.generation.device.accelerate import PORTABLE, AttentionPath, random_tensor, require_close
 from mmproc.generation.device.attention import PagedBatch, attend_chunk, portable_kernel
 from mmproc.generation.device.cpu.kernels import FLOAT_TYPES, MAX_HEAD_SIZE, Kernels
 from mmproc.generation.device.devices import cpu_has_amx
 from mmproc.generation.device.internals import attention_of, replace_attention
+from mmproc.generation.device.startup_checks import PORTABLE, AttentionPath, random_tensor, require_close
 from mmproc.models import ModelAdapter
 
 _FEW_QUERIES = 4  # of one sequence; more share the cost of gathering its pages

@@ -39,7 +39,7 @@ class Pairing(IntEnum):
     HALVES = 0
     NEIGHBOURS = 1
     NEIGHBOURS_BY_FIRST_HALF = 2
-    """Pair i takes its angle from place i of the tables, not from its own places."""
+    """Pair i takes its angle from column i of the tables, not from its own columns."""
 
 
 def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -184,13 +184,13 @@ class Kernels:
         hidden: Tensor,
         rotation: tuple[Tensor, Tensor],
         batch: PagedBatch,
-        place: int,
+        kv_index: int,
         queries: Tensor | None = None,
     ) -> Tensor:
-        """The last layer's output. Their KV is in `batch.kv[place:]`. `queries` gets the last's queries."""
+        """The last layer's output. Their KV is `batch.kv[kv_index:]`. `queries` gets the last's queries."""
         hidden, cos, sin = hidden.contiguous(), rotation[0].contiguous(), rotation[1].contiguous()
         pool_bytes = batch.kv.stride(1) * batch.kv.itemsize  # indexing the tensor would take longer
-        keys = batch.kv.data_ptr() + 2 * place * pool_bytes
+        keys = batch.kv.data_ptr() + 2 * kv_index * pool_bytes
         paged = _Paged.of(batch, keys, keys + pool_bytes)
         tables = _Rotation(cos.data_ptr(), sin.data_ptr(), _TYPES[cos.dtype], cos.shape[-1])
         output = torch.empty_like(hidden)

@@ -1,19 +1,27 @@
-"""Linear layers on the CPU: a few rows at the speed of memory, and many in the fastest arithmetic."""
+"""Matrix products on the CPU: a few rows at the speed of memory, and many in the fastest arithmetic.
+
+A convolution that cuts an image into patches runs as a product too. Its output then has each patch's channels
+side by side. A tower keeps its input's layout through all its residual sums, so with torch's layout every
+layer would add and normalise across strides.
+"""
 
 from __future__ import annotations
 
+import ctypes
+import sys
+from collections.abc import Iterable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from mmproc.generation.device.accelerate import random_tensor, require_close
 from mmproc.generation.device.cpu.forwards import FastForward, is_stock
 from mmproc.generation.device.cpu.kernels import FLOAT_TYPES, Kernels, Linear
 from mmproc.generation.device.devices import cpu_is_intel, cpu_product_type
 from mmproc.generation.device.internals import onednn_has_bfloat16, onednn_linear
 from mmproc.generation.device.quantization import Int8Linear
+from mmproc.generation.device.startup_checks import random_tensor, require_close
 from mmproc.models import ModelAdapter
 
 FEW_ROWS = 32
@@ -118,3 +126,59 @@ def fast_linears(adapter: ModelAdapter, kernels: Kernels) -> dict[nn.Module, Fas
                 assert output is not None
                 require_close(output, type(layer).forward(layer, rows))
     return forwards
+
+
+def fast_patch_embeddings(adapter: ModelAdapter, _: Kernels) -> dict[nn.Module, FastForward]:
+    """For each such convolution, once it has given the same output."""
+    forwards: dict[nn.Module, FastForward] = {}
+    layers: list[Any] = [layer for layer in adapter.model.modules() if _cuts_patches(layer)]
+    for layer in layers:
+        sides = [2 * side for side in layer.kernel_size]
+        images = random_tensor(adapter, 2, layer.in_channels, *sides).to(layer.weight.dtype)
+        if (output := _patch_forward(layer, images)) is not None:
+            require_close(output.flatten(1), type(layer).forward(layer, images).flatten(1))
+            forwards[layer] = partial(_patch_forward, layer)
+    return forwards
+
+
+def _cuts_patches(layer: Any) -> bool:
+    if type(layer) not in (nn.Conv2d, nn.Conv3d) or not is_stock(layer):
+        return False
+    is_unpadded = layer.padding == "valid" or not any(layer.padding)
+    is_dense = layer.groups == 1 and set(layer.dilation) == {1}
+    return is_unpadded and is_dense and layer.stride == layer.kernel_size and bool(layer.weight.any())
+
+
+def _patch_forward(layer: Any, input: Tensor) -> Tensor | None:
+    weight = layer.weight
+    if input.ndim != weight.ndim or input.dtype != weight.dtype or input.dtype not in FLOAT_TYPES:
+        return None
+    patches = input
+    for axis, side in enumerate(layer.kernel_size, start=2):
+        patches = patches.unfold(axis, side, side)  # ends as (images, channels, *grid, *patch)
+    last = input.ndim - 1
+    rows = patches.movedim(1, last).flatten(last)  # (images, *grid, channels · patch)
+    output = large_product(rows, Weights(weight.flatten(1), None, layer.bias, weight.dtype))
+    return output.movedim(last, 1)
+
+
+_HUGE_PAGE = 2 << 20
+_MADV_COLLAPSE = 25  # since Linux 6.1
+
+
+def use_huge_pages(modules: Iterable[nn.Module]) -> None:
+    """Ask Linux to hold the weights in huge pages, so that reading them waits less for the page tables.
+
+    No address or value changes. Where the system declines, as for a mapped file, nothing does.
+    """
+    if sys.platform != "linux":
+        return
+    pages: set[int] = set()
+    for module in modules:
+        for tensor in (*module.parameters(), *module.buffers()):
+            if tensor.is_cpu and tensor.nbytes >= _HUGE_PAGE // 32:
+                start = tensor.data_ptr()
+                pages.update(range(start - start % _HUGE_PAGE, start + tensor.nbytes, _HUGE_PAGE))
+    madvise = ctypes.CDLL(None).madvise
+    for page in sorted(pages):
+        madvise(ctypes.c_void_p(page), ctypes.c_size_t(_HUGE_PAGE), _MADV_COLLAPSE)
