@@ -19,7 +19,7 @@ from mmproc.generation.events import Event, StepOutput
 from mmproc.generation.feeding import Streamer, answer_all
 from mmproc.generation.loading import load_model, open_backend
 from mmproc.inputs import ModelInputs, require_family
-from mmproc.processing.processor import MultiModalProcessor
+from mmproc.processor import MultiModalProcessor
 from mmproc.protocols.config.generation_config import GenerationConfig, checkpoint_defaults, resolve
 from mmproc.protocols.config.room import answer_limit, prompt_limit
 from mmproc.protocols.config.tools import prompt_tools

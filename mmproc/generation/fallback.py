@@ -32,7 +32,7 @@ from mmproc.generation.engine_options import EngineOptions
 from mmproc.generation.events import StepOutput
 from mmproc.generation.picture_adapter import ADAPTER_NAME, picture_adapter, pictures_refused
 from mmproc.inputs import ModelInputs
-from mmproc.processing.processor import MultiModalProcessor
+from mmproc.processor import MultiModalProcessor
 from mmproc.protocols.config.generation_config import GenerationConfig
 from mmproc.protocols.config.settings import RequestSettings, num_sequences
 

@@ -19,7 +19,7 @@ from mmproc.generation.paged import PagedBackend
 from mmproc.generation.peft_merge import attach_adapter, merge_adapter
 from mmproc.generation.picture_adapter import ADAPTER_NAME, picture_adapter
 from mmproc.models import CannotPageError, ModelAdapter, ModelRegistry
-from mmproc.processing.processor import MultiModalProcessor
+from mmproc.processor import MultiModalProcessor
 from mmproc.protocols.config.room import context_limit
 from mmproc.registry import family_name
 

@@ -22,7 +22,7 @@ from mmproc.generation.scheduling.plan import StepPlan
 from mmproc.generation.scheduling.scheduler import FEWEST_TOKENS, Scheduler, StepBudget
 from mmproc.inputs import ModelInputs
 from mmproc.models import AttentionLayer, ModelAdapter
-from mmproc.processing.processor import MultiModalProcessor
+from mmproc.processor import MultiModalProcessor
 from mmproc.protocols.config.generation_config import GenerationConfig
 from mmproc.protocols.config.settings import RequestSettings, num_sequences
 
