@@ -5,10 +5,9 @@ from mmproc.checkpoint.tokenizer import Tokenizer
 from mmproc.encodings.base import Arrays, Encoding, EncodingRegistry, GridEncoding
 from mmproc.encodings.expansion import Pieces, Run, rows_with_breaks
 from mmproc.image_processors import ItemPlan
-from mmproc.inputs import TOKEN_TYPES, Ints, MediaItem, Modality, ModelInputs
+from mmproc.inputs import Ints, MediaItem, Modality, ModelInputs
 
 __all__ = [
-    "TOKEN_TYPES",
     "Arrays",
     "Checkpoint",
     "Encoding",

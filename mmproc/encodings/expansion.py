@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 from numbers import Integral
-from typing import Any, TypeVar
 
 from mmproc.errors import PluginError
 from mmproc.image_processors import ItemPlan
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -59,18 +54,6 @@ class Expansion:
         if sum(lengths) != num_tokens:
             raise PluginError(f"its runs add up to {sum(lengths)} tokens, but the plan has {num_tokens}")
         return cls(text, lengths)
-
-
-def call_with_number(hook: Callable[..., T], plan: ItemPlan, number: int) -> T:
-    """Call an encoding's `expand` or `lead_in`. An override may leave out the `number` parameter."""
-    if _takes_number(getattr(hook, "__func__", hook)):
-        return hook(plan, number=number)
-    return hook(plan)
-
-
-@cache
-def _takes_number(function: Callable[..., Any]) -> bool:
-    return "number" in inspect.signature(function).parameters
 
 
 def _equal_runs(count: int, placeholder: str, num_tokens: int) -> tuple[int, ...]:

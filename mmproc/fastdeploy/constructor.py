@@ -8,20 +8,16 @@ from typing import Any
 from mmproc import checks
 from mmproc.checkpoint.files import Checkpoint
 from mmproc.errors import OptionError
+from mmproc.registry import built_in_families
 
 _PARSERS = ("reasoning_parser_obj", "tool_parser_obj")
 OPTIONS = ("enable_processor_cache", "config", *_PARSERS)
-# FastDeploy's names for groups of the model types that config.json gives.
-_MODEL_TYPES = {
-    "qwen_vl": ("qwen2_vl", "qwen2_5_vl"),
-    "qwen3_vl": ("qwen3_vl", "qwen3_vl_moe"),
-    "ernie4_5_vl": ("ernie4_5_moe_vl", "ernie4_5_vl_moe"),
-}
 
 
 def check_model_type(model_type: Any, checkpoint: Checkpoint) -> None:
     """The family always comes from the checkpoint, so a `model_type` that is given has to agree with it."""
-    groups = [name for name, members in _MODEL_TYPES.items() if checkpoint.model_type in members]
+    family = built_in_families().get(checkpoint.model_type)
+    groups = [family.fastdeploy] if family and family.fastdeploy else []
     names = list(dict.fromkeys([*groups, checkpoint.model_type]))
     if model_type is not None and model_type not in names:
         raise checks.refusal("model_type", f"{' or '.join(names)} for {checkpoint.name}", model_type)

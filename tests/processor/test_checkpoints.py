@@ -137,7 +137,7 @@ def test_an_entry_point_comes_before_a_built_in_family(folder, tmp_path, monkeyp
     (tmp_path / "acme_over.py").write_text(
         "from mmproc import EncodingRegistry\n"
         "class Captioned(EncodingRegistry.get('qwen2_vl')):\n"
-        "    def expand(self, plan): return super().expand(plan) + 'A caption.'\n"
+        "    def expand(self, plan, number): return super().expand(plan) + 'A caption.'\n"
     )
     (info := tmp_path / "acme-1.dist-info").mkdir()
     (info / "METADATA").write_text("Name: acme\nVersion: 1\n")
@@ -172,7 +172,7 @@ def test_a_hub_id_fetches_no_weights(tmp_path, monkeypatch):
 )
 def test_a_class_that_the_checkpoint_names_chooses_among_families_of_one_type(folder, file, setting):
     class Captioned(EncodingRegistry.get("qwen2_vl")):
-        def expand(self, plan):
+        def expand(self, plan, number):
             return "<|image_pad|> a photo"
 
     ImageProcessorRegistry.register("qwen2_vl:Acme")(ImageProcessorRegistry.get("qwen2_vl"))

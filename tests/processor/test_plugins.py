@@ -160,7 +160,7 @@ def test_dropping_stops_before_a_lone_image_grows_too_large(plug_in):
 )
 def test_runs_that_do_not_match_the_plan_are_refused(plug_in, pieces, cause):
     class Wrong(Numbered):
-        def expand(self, plan):
+        def expand(self, plan, number):
             return pieces()
 
     processor = plug_in(Wrong)

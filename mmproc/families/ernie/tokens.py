@@ -9,7 +9,9 @@ from mmproc.checkpoint.tokenizer import Tokenizer
 from mmproc.encodings.base import GridEncoding
 from mmproc.grounding import BARE_LISTS, JsonFormat
 from mmproc.image_processors import ItemPlan
-from mmproc.inputs import TOKEN_TYPES, Ints, Modality
+from mmproc.inputs import Ints, Modality
+
+_EXPERT_TYPES = {"image": 1, "video": 2}  # as in `token_type_ids`
 
 
 class ErnieEncoding(GridEncoding):
@@ -27,7 +29,9 @@ class ErnieEncoding(GridEncoding):
 
         def tokens(role: str, suffix: str) -> dict[Modality, str]:
             named = tokenizer.named_tokens
-            return {kind: named.get(f"{kind}_{role}", f"<|{kind.upper()}_{suffix}|>") for kind in TOKEN_TYPES}
+            return {
+                kind: named.get(f"{kind}_{role}", f"<|{kind.upper()}_{suffix}|>") for kind in _EXPERT_TYPES
+            }
 
         self.placeholders = tokens("token", "PLACEHOLDER")
         self.openers = tuple(tokens("start_token", "START").values())
@@ -39,7 +43,7 @@ class ErnieEncoding(GridEncoding):
     def token_extras(self, input_ids: Ints, token_type_ids: Ints) -> dict[str, Ints]:
         """The tokens around an item go to the vision experts too."""
         experts = token_type_ids.copy()
-        for token_type, *boundaries in zip(TOKEN_TYPES.values(), self.openers, self.closers, strict=True):
+        for token_type, *boundaries in zip(_EXPERT_TYPES.values(), self.openers, self.closers, strict=True):
             for token in boundaries:
                 experts[input_ids == self.tokenizer.token_id(token)] = token_type
         return {"moe_mm_token_type_ids": experts}
@@ -50,10 +54,10 @@ class MakersEncoding(ErnieEncoding):
 
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
         super().__init__(checkpoint, tokenizer)
-        self.placeholders = dict.fromkeys(TOKEN_TYPES, self.placeholders["image"])
+        self.placeholders = dict.fromkeys(_EXPERT_TYPES, self.placeholders["image"])
 
     def markers(self, modality: Modality) -> Sequence[str]:
         return super().markers(modality) if modality == "image" else ("<|video@placeholder|>",)
 
     def lead_in(self, plan: ItemPlan, number: int = 0) -> str:
-        return dict(zip(TOKEN_TYPES, self.openers, strict=True))[plan.modality]
+        return dict(zip(_EXPERT_TYPES, self.openers, strict=True))[plan.modality]

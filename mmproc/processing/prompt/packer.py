@@ -11,7 +11,7 @@ import numpy as np
 
 from mmproc.checkpoint.tokenizer import BREAK
 from mmproc.encodings import Encoding
-from mmproc.encodings.expansion import Expansion, call_with_number
+from mmproc.encodings.expansion import Expansion
 from mmproc.errors import CheckpointError, PluginError, RequestError
 from mmproc.image_processors import ItemPlan
 from mmproc.inputs import TOKEN_TYPES, Ints, Modality, Span
@@ -234,7 +234,7 @@ def _next_item(
         part, number = candidate
         placeholder_id = packer.placeholder_ids[part.modality]
         run_lengths = encoding.expansion(plans[part], number).run_lengths
-        lead_in = call_with_number(encoding.lead_in, plans[part], number)
+        lead_in = encoding.lead_in(plans[part], number)
         earliest = max(start - len(lead_in.encode()), 0)  # a token has at least one byte
         is_led_in = encoding.tokenizer.decode(ids[earliest:start].tolist()).endswith(lead_in)
         return (
