@@ -9,18 +9,18 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from mmproc.cache.base import Cache, seal
+    from mmproc.cache.base import Cache, MemoryCache, Record, seal
     from mmproc.cache.client import CacheClient
     from mmproc.cache.endpoint import default_endpoint
-    from mmproc.cache.memory import MemoryCache
     from mmproc.cache.spec import open_cache
 
-__all__ = ["Cache", "CacheClient", "MemoryCache", "default_endpoint", "open_cache", "seal"]
+__all__ = ["Cache", "CacheClient", "MemoryCache", "Record", "default_endpoint", "open_cache", "seal"]
 
 _HOMES = {
     "Cache": "base",
     "CacheClient": "client",
-    "MemoryCache": "memory",
+    "MemoryCache": "base",
+    "Record": "base",
     "default_endpoint": "endpoint",
     "open_cache": "spec",
     "seal": "base",

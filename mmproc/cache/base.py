@@ -1,15 +1,18 @@
-"""The interface of a cache, and arrays that nobody can change."""
+"""The interface of a cache, the in-process one, and arrays that nobody can change."""
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from mmproc import checks
 from mmproc.errors import OptionError
 from mmproc.kernel.layout import Pixels
+from mmproc.lru import ENTRY_OVERHEAD, Lru
 
 
 class Cache(ABC):
@@ -23,9 +26,17 @@ class Cache(ABC):
     def put(self, items: Mapping[str, Pixels]) -> None:
         """Store the arrays in place of any that the keys had. It has taken effect when it returns.
 
-        A 1-D array is a record, whose key may be given another value later. The key of any other array
-        is a digest of all that made it, so its value never changes.
+        The key of a `Record` may be given another value later. The key of any other array is a digest of
+        all that made it, so its value never changes. An item of another type is stored as its bytes.
         """
+
+
+class Record(np.ndarray[Any, np.dtype[np.uint8]]):
+    """Marks an entry whose key may get another value, so that a lost `put` must not leave the old one."""
+
+    @classmethod
+    def of(cls, data: bytes) -> Record:
+        return np.frombuffer(data, np.uint8).view(cls)
 
 
 class Sealed:
@@ -67,3 +78,32 @@ def check_items(items: Mapping[str, Pixels]) -> None:
         if not isinstance(array, np.ndarray) or array.dtype != np.uint8:
             found = getattr(array, "dtype", type(array).__name__)
             raise OptionError(f"a cache holds uint8 arrays, got {found} for key {key!r}")
+
+
+class MemoryCache(Cache):
+    """An LRU in this process, within `max_bytes` and any `max_items`. A pickled copy starts empty."""
+
+    def __init__(self, max_bytes: int = 512 * 2**20, max_items: int | None = None) -> None:
+        max_bytes = checks.count("max_bytes", max_bytes, most=math.inf)
+        if max_items is not None:
+            max_items = checks.count("max_items", max_items)
+        self._entries = Lru[str, Sealed](max_bytes, max_items)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._entries.max_bytes, self._entries.max_items)
+
+    def __repr__(self) -> str:
+        return f"MemoryCache(max_bytes={self._entries.max_bytes}, max_items={self._entries.max_items})"
+
+    def get(self, keys: Sequence[str]) -> list[Pixels | None]:
+        entries = [self._entries.get(key) for key in keys]
+        return [None if sealed is None else np.asarray(sealed) for sealed in entries]
+
+    def put(self, items: Mapping[str, Pixels]) -> None:
+        check_items(items)
+        for key, array in items.items():
+            cost = array.nbytes + ENTRY_OVERHEAD
+            needs_copy = cost <= self._entries.max_bytes and not is_sealed(array)
+            # Even a read-only array can be given another shape, so the entry has a view of its own.
+            sealed = Sealed(array.copy() if needs_copy else array.view())
+            self._entries.put(key, sealed, cost)

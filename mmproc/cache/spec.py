@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from mmproc.cache.base import Cache
-from mmproc.cache.memory import MemoryCache
+from mmproc.cache.base import Cache, MemoryCache
 from mmproc.errors import OptionError
 
 

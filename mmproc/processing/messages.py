@@ -9,6 +9,7 @@ from typing import Any
 from mmproc import checks
 from mmproc.errors import RequestError, located
 from mmproc.limits import Limits
+from mmproc.processing.kinds import all_spellings
 from mmproc.processing.parts import HINTS, MediaPart, parse_part, valid_text
 from mmproc.processing.spellings import as_fields, as_list, described, plain_data
 
@@ -26,7 +27,6 @@ REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 FILLER = -1
 """The index of a message that is in no request: an empty one, put where a template needs its role."""
 _FIELDS_OF_AN_EMPTY_MESSAGE = {"name", "tool_call_id", *HINTS, *REASONING_FIELDS}
-_MEDIA_FIELDS = ("image", "images", "video", "videos", "document")
 
 
 @dataclass(frozen=True)
@@ -122,7 +122,7 @@ def _template_fields(fields: dict[str, Any], index: int) -> dict[str, Any]:
     """A message's other fields, under the names that templates read."""
     if not fields:
         return fields
-    if misplaced := [name for name in _MEDIA_FIELDS if name in fields]:
+    if misplaced := [name for each in all_spellings() for name in each.fields if name in fields]:
         raise RequestError(f"{misplaced[0]!r} is not a field of a message; put media in its content")
     if "audio" in fields:
         raise RequestError("audio is not supported; give its transcript as the content")

@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 import psutil
 
-from mmproc.cache import CacheClient
+from mmproc.cache import CacheClient, Record
 
 PATIENCE = 60
 """Seconds to wait for what must happen. Only a failing test waits so long."""
@@ -84,7 +84,7 @@ def pixels(seed, size=30_000):
 
 
 def record(text):
-    return np.frombuffer(text.encode(), np.uint8)
+    return Record.of(text.encode())
 
 
 def held(cache, keys):

@@ -31,4 +31,8 @@ def test_the_stored_image_and_video_are_hits(root, asked_by):
 def test_items_keep_their_keys(root, family, decoding):
     if decoding == "decord":
         pytest.importorskip("decord")
-    assert scenes.item_keys(root, family, decoding) == scenes.stored("keys.json")[family][decoding]
+    keys, stored = scenes.item_keys(root, family, decoding), scenes.stored("keys.json")[family][decoding]
+    # The release's `fast_decode` made videos inexact, and those entries must not be hit.
+    inexact = {name for name in stored if name.startswith("video") and "fast" in decoding}
+    assert keys.keys() == stored.keys()
+    assert {name for name in stored if keys[name] != stored[name]} == inexact

@@ -83,12 +83,9 @@ class VisionCache:
 
     def _features(self, items: dict[str, MediaItem]) -> dict[str, Tensor]:
         by_key = {key: features for key in items if (features := self._alive.get(key)) is not None}
-        for modality in ("image", "video"):
-            missing = [
-                item for item in items.values() if item.key not in by_key and item.modality == modality
-            ]
-            if missing:
-                by_key |= self._encode(missing)
+        missing = [item for item in items.values() if item.key not in by_key]
+        for modality in sorted({item.modality for item in missing}):
+            by_key |= self._encode([item for item in missing if item.modality == modality])
         for key, features in by_key.items():
             self._recent.put(key, features, features.nbytes)
         return by_key

@@ -47,12 +47,15 @@ class Loader:
         self.keys = Keys(model_type, decoding)
         self._family = family
         self._layouts = {modality: kind_named(modality).layout(family) for modality in family.options}
+        self._item_keys = {
+            name: Keys(model_type, kind_named(name).decoding(decoding)) for name in family.options
+        }
         self._threads = threads
 
     def load_items(self, planned: Sequence[Planned]) -> Loaded:
         """Each item's read-only pixels. Damaged ones are never cached, so that no hit can hide a loss."""
         keys = [self._key(item, plan) for item, plan in planned]
-        pixels = self._cached({key: plan for key, (_, plan) in zip(keys, planned, strict=True)})
+        pixels = self._cached(dict(zip(keys, planned, strict=True)))
         missed = [(key, entry) for key, entry in zip(keys, planned, strict=True) if key not in pixels]
         to_render = {key: (item, plan) for key, (item, plan) in missed if item.reader is not None}
         if uuid_only := [item.part for key, (item, _) in missed if key not in to_render]:
@@ -72,19 +75,23 @@ class Loader:
 
     def without_pixels(self, planned: Sequence[Planned]) -> list[MediaPart]:
         """The parts that have neither data to decode nor pixels in the cache."""
-        named = [(item.part, self._key(item, plan), plan) for item, plan in planned if item.reader is None]
-        cached = self._cached({key: plan for _, key, plan in named})
-        return [part for part, key, _ in named if key not in cached]
+        named = [(self._key(item, plan), (item, plan)) for item, plan in planned if item.reader is None]
+        cached = self._cached(dict(named))
+        return [item.part for key, (item, _) in named if key not in cached]
 
     def _key(self, item: Item, plan: ItemPlan) -> str:
         fingerprint = self._family.fingerprint(plan)
-        return self.keys.of_pixels(item.digest(), item.header.decoder, item.header.page, plan, fingerprint)
+        keys, header = self._item_keys[item.part.modality], item.header
+        return keys.of_pixels(item.digest(), header.decoder, header.page, plan, fingerprint)
 
-    def _cached(self, plans: Mapping[str, ItemPlan]) -> dict[str, NDArray[Any]]:
-        if self.cache is None or not plans:
+    def _cached(self, planned: Mapping[str, Planned]) -> dict[str, NDArray[Any]]:
+        if self.cache is None or not planned:
             return {}
-        entries = zip(plans, self.cache.get(list(plans)), strict=True)
-        return {key: _from_entry(entry, plans[key]) for key, entry in entries if entry is not None}
+        hits = {}
+        for (key, (item, plan)), entry in zip(planned.items(), self.cache.get(list(planned)), strict=True):
+            if entry is not None and not item.part.kind.is_stale(item.header, entry):
+                hits[key] = _from_entry(entry, plan)
+        return hits
 
     def _render_all(self, planned: Mapping[str, Planned]) -> dict[str, NDArray[Any]]:
         """Items share out the threads, and a video spreads its share over its frames."""

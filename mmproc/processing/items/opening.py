@@ -77,9 +77,9 @@ class Opener:
         sources = self._open_sources([part for part, _ in parts], stack)
         items = []
         for part, options in parts:
-            source = sources[_identity(part)]
+            source, decoding = sources[_identity(part)], part.kind.decoding(self.decoding)
             with located(part.where):
-                header, reader = part.kind.open(source, part.source, options, self.decoding, self.limits)
+                header, reader = part.kind.open(source, part.source, options, decoding, self.limits)
             items.append(Item(part, options, header, source=source, reader=reader))
         return items
 

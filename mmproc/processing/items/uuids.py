@@ -6,8 +6,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
-
+from mmproc.cache import Record
 from mmproc.errors import CacheDisabledError
 from mmproc.image_processors import MediaOptions, Pixels
 from mmproc.processing.items.loader import Loader, uuid_miss, uuids_of
@@ -69,13 +68,13 @@ class Uuids:
         return self.loader.keys.of_uuid(part.modality, part.uuid, options.get("dpi"))
 
 
-def _to_record(item: Item) -> Pixels:
+def _to_record(item: Item) -> Record:
     """A line of JSON with the digest and the kind's values, then its bytes. The key carries the version."""
-    values, tail = item.part.kind.to_record(item.header)
-    return np.frombuffer(json.dumps([item.digest().hex(), *values]).encode() + b"\n" + tail, np.uint8)
+    values, tail = item.part.kind.store_header(item.header)
+    return Record.of(json.dumps([item.digest().hex(), *values]).encode() + b"\n" + tail)
 
 
 def _from_record(record: Pixels, part: MediaPart, options: MediaOptions) -> Item:
     line, _, tail = record.tobytes().partition(b"\n")
     digest, *values = json.loads(line)
-    return Item(part, options, part.kind.from_record((values, tail)), known_digest=bytes.fromhex(digest))
+    return Item(part, options, part.kind.restore_header((values, tail)), known_digest=bytes.fromhex(digest))

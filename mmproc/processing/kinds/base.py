@@ -59,7 +59,7 @@ class Reader(Protocol):
     """With `allow_damaged`, what was wrong with the file."""
 
 
-Record = tuple[list[Any], bytes]
+StoredHeader = tuple[list[Any], bytes]
 """A header as a uuid's record holds it: values for JSON, and then any bytes."""
 
 H = TypeVar("H", bound=SourceHeader)
@@ -92,6 +92,10 @@ class MediaKind(ABC, Generic[H, R]):
         return own
 
     # Opening
+
+    def decoding(self, options: DecodeOptions) -> DecodeOptions:
+        """The processor's decoding options as they apply to this kind, and as its items' keys state them."""
+        return options
 
     def find(self, value: Any, policy: MediaPolicy, limits: Limits, stack: ExitStack) -> Source:
         """Open a part's source for as long as `stack` lasts. A URL is downloaded here."""
@@ -134,16 +138,20 @@ class MediaKind(ABC, Generic[H, R]):
     # Storing, for a part that comes with only its uuid
 
     @abstractmethod
-    def to_record(self, header: H) -> Record:
+    def store_header(self, header: H) -> StoredHeader:
         """The header in its stored form, which later releases must go on reading."""
 
     @abstractmethod
-    def from_record(self, record: Record) -> H:
-        """The inverse of `to_record`."""
+    def restore_header(self, stored: StoredHeader) -> H:
+        """The inverse of `store_header`."""
 
     def agrees(self, header: H, options: MediaOptions, own: Mapping[str, Any]) -> bool:
         """Whether what a part says of its source is true of a recorded header. `own` is the part's share."""
         return True
+
+    def is_stale(self, header: H, cached: NDArray[Any]) -> bool:
+        """Whether an earlier release recorded this header, and cached what this one would not make."""
+        return False
 
 
 def decoder_text(library: str, variant: str = "") -> str:

@@ -20,7 +20,7 @@ from mmproc.limits import Limits
 from mmproc.media import DecodeOptions, MediaPolicy, Source, Video, VideoReader, open_video
 from mmproc.media_item import Size, split_views
 from mmproc.processing.items.threads import in_threads
-from mmproc.processing.kinds.base import MediaKind, Record, SourceHeader, Spelling, decoder_text
+from mmproc.processing.kinds.base import MediaKind, SourceHeader, Spelling, StoredHeader, decoder_text
 from mmproc.processing.spellings import video_source
 
 
@@ -60,6 +60,10 @@ class VideoKind(MediaKind[VideoHeader, VideoReader]):
         if "fps" in own and is_untimed and is_sampled:
             own["source_fps"] = own.pop("fps")
         return own
+
+    def decoding(self, options: DecodeOptions) -> DecodeOptions:
+        """`fast_decode` leaves a video exact, since no inexact way is quicker."""
+        return replace(options, fast_decode=False)
 
     def find(self, value: Any, policy: MediaPolicy, limits: Limits, stack: ExitStack) -> Source:
         return super().find(value.frames if isinstance(value, Video) else value, policy, limits, stack)
@@ -115,7 +119,7 @@ class VideoKind(MediaKind[VideoHeader, VideoReader]):
             else:
                 family.render_frame(frame, seconds[number], plan, out[number])
 
-        frames = reader.frames(plan.frames.indices, plan.decode_size, threads)
+        frames = reader.frames(plan.frames.indices, threads=threads)
         numbers = range(len(stacks[0] if plan.views else out))
         in_threads(render, zip(numbers, frames, strict=True), threads, ahead=threads + 1)
 
@@ -124,17 +128,17 @@ class VideoKind(MediaKind[VideoHeader, VideoReader]):
 
     def pictures(self, reader: VideoReader, plan: ItemPlan, size: Size) -> Iterator[Pixels]:
         assert plan.frames is not None
-        return reader.frames(plan.frames.indices, size)
+        return reader.frames(plan.frames.indices)
 
-    def to_record(self, header: VideoHeader) -> Record:
+    def store_header(self, header: VideoHeader) -> StoredHeader:
         """The bytes are the frames' times, as little-endian float64."""
         clip = header.clip
         reading = [header.decoder, header.page, header.given_frames, header.fps_is_source_rate]
         timing = [clip.fps, clip.duration, clip.constant_rate]
         return [header.size, reading, timing], clip.times.astype("<f8").tobytes()
 
-    def from_record(self, record: Record) -> VideoHeader:
-        ((width, height), (decoder, page, given_frames, fps_is_source_rate), timing), seconds = record
+    def restore_header(self, stored: StoredHeader) -> VideoHeader:
+        ((width, height), (decoder, page, given_frames, fps_is_source_rate), timing), seconds = stored
         return VideoHeader(
             decoder,
             (width, height),
