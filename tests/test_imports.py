@@ -20,7 +20,10 @@ for folder in folders:
         parts.append({"type": "video", "video": f"{media}/clip.mp4"})
     messages = [{"role": "user", "content": parts}]
     processor(messages).to_transformers(return_tensors="np")
-    processor.process_request_dict({"messages": messages})
+    processor.plan(messages)
+assert "mmproc.fastdeploy" not in sys.modules
+for folder in folders:
+    MultiModalProcessor.from_pretrained(folder).process_request_dict({"prompt": "Hi"})
 print(*sys.modules)
 """
 

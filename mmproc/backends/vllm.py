@@ -10,8 +10,8 @@ from typing import Any
 
 from mmproc import checks
 from mmproc.backends.base import Backend, Outcome, Packed, Packer, Prepared
+from mmproc.checkpoint.files import Location
 from mmproc.checkpoint.hub import HUB_OPTIONS
-from mmproc.checkpoint.location import Location
 from mmproc.errors import BatchError, DeviceError, MMProcError, OptionWarning
 from mmproc.generation.picture_adapter import picture_adapter, pictures_refused
 from mmproc.inputs import require_family

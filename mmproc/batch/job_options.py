@@ -14,8 +14,8 @@ from mmproc.checkpoint.hub import without_token
 from mmproc.generation.engine_options import refuse_unknown
 from mmproc.limits import Limits
 from mmproc.media import MediaPolicy
-from mmproc.processing.processor import MultiModalProcessor
 from mmproc.processing.request import POLICIES
+from mmproc.processor import MultiModalProcessor
 from mmproc.protocols.config.generation_config import GenerationConfig
 
 _CHECKS: Mapping[str, checks.Check] = {

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import json
 import os
+import re
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from mmproc.checkpoint.hub import HubOptions
-from mmproc.checkpoint.location import ADAPTER_CONFIG, Location, find_base, is_adapter
+from mmproc.checkpoint.hub import HubOptions, fetch_snapshot
 from mmproc.errors import CheckpointError, OptionError
 
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+ADAPTER_CONFIG = "adapter_config.json"
+_MODEL_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
+_ADVICE = "give the base as the model, and this as the adapter (--adapter)"
 FINE_TUNE_OPTIONS = ("adapter", "processor")
 """The keywords of `Checkpoint.open` that each name a further hub id or folder."""
 BORROWING_ADVICE = "a fine-tune can borrow its base's with processor=BASE, or --processor BASE"
-
 _FILES_THAT_NAME_A_PROCESSOR = (
     "processor_config.json",
     "preprocessor_config.json",
@@ -40,7 +44,7 @@ class Checkpoint:
     """Where config.json and the weights are."""
     adapter: Location | None = None
     """A PEFT adapter to merge into the weights."""
-    lender: Location | None = None
+    borrowed: Location | None = None
     """Where processor files are borrowed from."""
 
     @classmethod
@@ -59,22 +63,22 @@ class Checkpoint:
         """
         given = Location.find("model", model, HubOptions(revision, **hub_options))
         access = replace(given.hub, revision=None, subfolder=None)
-        if not is_adapter(given):
+        if not _is_adapter(given):
             base = given
             tuned = None if adapter is None else Location.find("adapter", adapter, access)
         elif adapter is None:
-            base, tuned = find_base(given), given
+            base, tuned = _find_base(given), given
         else:
             raise OptionError(f"{given} is itself an adapter; with another adapter, the model is its base")
-        lender = None if processor is None else Location.find("processor", processor, access)
+        borrowed = None if processor is None else Location.find("processor", processor, access)
 
         if not isinstance(base.json("config.json").get("model_type"), str):
             raise CheckpointError(f"{base} has no config.json that names a model_type")
         if tuned and not tuned.has(ADAPTER_CONFIG):
             raise CheckpointError(f"{tuned} is not a PEFT adapter: it has no {ADAPTER_CONFIG}")
-        if lender and not lender.has(*_VOCABULARY_FILES, *_MEDIA_FILES):
-            raise CheckpointError(f"{lender} has no processor files to lend")
-        return cls(given.name, base, tuned, lender)
+        if borrowed and not borrowed.has(*_VOCABULARY_FILES, *_MEDIA_FILES):
+            raise CheckpointError(f"{borrowed} has no processor files to lend")
+        return cls(given.name, base, tuned, borrowed)
 
     @property
     def folder(self) -> Path:
@@ -84,14 +88,14 @@ class Checkpoint:
     @property
     def folders(self) -> list[Path]:
         """Every folder that the checkpoint draws on, beginning with `folder`."""
-        return [location.folder for location in (self.base, self.adapter, self.lender) if location]
+        return [location.folder for location in (self.base, self.adapter, self.borrowed) if location]
 
     def pretrained_arguments(self) -> tuple[str, dict[str, Any]]:
         """The name and keywords with which transformers' `from_pretrained` finds the base's weights."""
         return self.base.pretrained_arguments()
 
     def location_of(self, filename: str) -> Location:
-        """The place from which a file is read, whether or not it has that file."""
+        """The location from which a file is read, whether or not it has that file."""
         if filename in (*_VOCABULARY_FILES, *_TOKENIZER_SETTINGS):
             return self._first_with(*_VOCABULARY_FILES)
         if filename in _MEDIA_FILES:
@@ -103,18 +107,18 @@ class Checkpoint:
         return self._first_with(filename)
 
     def _first_with(self, *filenames: str) -> Location:
-        if self.adapter is None and self.lender is None:
+        if self.adapter is None and self.borrowed is None:
             return self.base
         return next((each for each in self._processor_locations if each.has(*filenames)), self.base)
 
     @cached_property
     def _processor_locations(self) -> list[Location]:
-        """In order of precedence. A lender fills the gaps of a partial processor, or replaces a whole one."""
+        """In order of precedence. Borrowed files complete a partial processor, or replace a whole one."""
         own = [self.adapter, self.base] if self.adapter else [self.base]
-        if self.lender is None:
+        if self.borrowed is None:
             return own
         is_whole = all(any(each.has(*kind) for each in own) for kind in (_VOCABULARY_FILES, _MEDIA_FILES))
-        return [self.lender, *own] if is_whole else [*own, self.lender]
+        return [self.borrowed, *own] if is_whole else [*own, self.borrowed]
 
     def path(self, filename: str) -> Path:
         """Where a file is, if the checkpoint has it."""
@@ -162,3 +166,90 @@ class Checkpoint:
         if not settings:
             raise CheckpointError(f"{self.name} has no preprocessor_config.json; {BORROWING_ADVICE}")
         return {name: value for name, value in settings.items() if value is not None}
+
+
+@dataclass(frozen=True)
+class Location:
+    """`name` is the hub id or folder as given, and `folder` is where its small files are on this machine."""
+
+    name: str
+    folder: Path
+    hub: HubOptions
+    commit: str | None
+    """The commit of a hub repository; None for a folder."""
+
+    @classmethod
+    def find(cls, option: str, value: str | os.PathLike[str], hub: HubOptions) -> Location:
+        """Find a folder, or fetch a hub repository's small files. `option` names the value in errors."""
+        if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+            raise OptionError(f"{option} must be a hub id or a folder, got {value!r}")
+        name = os.fspath(value)
+        folder = Path(os.path.expanduser(name))
+        commit = None
+        if os.path.isdir(folder):
+            if hub.revision is not None:
+                raise OptionError(f"revision applies to a hub id, and {name} is a folder")
+        elif os.path.exists(folder):
+            raise CheckpointError(f"{name} is a file; give the checkpoint's folder")
+        elif isinstance(value, str) and _HUB_ID.fullmatch(name):
+            folder = fetch_snapshot(name, hub)
+            commit = folder.name
+        else:
+            raise CheckpointError(f"no checkpoint folder at {name}")
+        return cls(name, folder.absolute() / (hub.subfolder or ""), hub, commit)
+
+    def __str__(self) -> str:
+        return f"the subfolder {self.hub.subfolder} of {self.name}" if self.hub.subfolder else self.name
+
+    def has(self, *patterns: str) -> bool:
+        """Whether a file's name matches any of the glob patterns."""
+        return any(path.is_file() for pattern in patterns for path in self.folder.glob(pattern))
+
+    def text(self, filename: str) -> str | None:
+        """A file's text, or None if there is no such file."""
+        try:
+            return (self.folder / filename).read_text(encoding="utf-8-sig")
+        except FileNotFoundError:
+            return None
+        except (OSError, ValueError) as error:
+            raise CheckpointError(f"cannot read {filename} of {self.name}: {error}") from None
+
+    def json(self, filename: str) -> dict[str, Any]:
+        """A JSON file's object, or an empty one if there is no such file."""
+        text = self.text(filename)
+        try:
+            value = {} if text is None else json.loads(text)
+        except ValueError as error:
+            raise CheckpointError(f"{filename} of {self.name} is not valid JSON: {error}") from None
+        if not isinstance(value, dict):
+            raise CheckpointError(f"{filename} of {self.name} must hold a JSON object")
+        return value
+
+    def pretrained_arguments(self) -> tuple[str, dict[str, Any]]:
+        """The name and keywords with which transformers' `from_pretrained` finds these very files."""
+        if self.commit is None:
+            return str(self.folder), {}
+        return self.name, {"revision": self.commit, "subfolder": self.hub.subfolder or "", **self.hub.access}
+
+
+def _is_adapter(location: Location) -> bool:
+    """Whether it is an adapter alone. A whole model with one beside it is left for transformers to load."""
+    if not location.has(ADAPTER_CONFIG):
+        return False
+    may_have_weights = location.commit is not None or location.has(*_MODEL_WEIGHTS)
+    return not (location.has("config.json") and may_have_weights)
+
+
+def _find_base(adapter: Location) -> Location:
+    """The model that the adapter's config names, at the revision that it names."""
+    config = adapter.json(ADAPTER_CONFIG)
+    name = config.get("base_model_name_or_path")
+    if not name or not isinstance(name, str):
+        raise CheckpointError(f"{adapter} is an adapter that names no base model; {_ADVICE}")
+    revision = None if os.path.isdir(name) else config.get("revision")
+    try:
+        return Location.find("the base", name, replace(adapter.hub, revision=revision, subfolder=None))
+    except CheckpointError as error:
+        raise CheckpointError(
+            f"cannot find the base of the adapter {adapter} ({error}); {_ADVICE}"
+        ) from error

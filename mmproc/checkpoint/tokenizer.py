@@ -8,12 +8,15 @@ from functools import cached_property
 from itertools import groupby
 from typing import Any
 
+import tokenizers
+from tokenizers import AddedToken, decoders, models, normalizers
 from tokenizers.pre_tokenizers import Metaspace
 
-from mmproc.checkpoint.files import Checkpoint
-from mmproc.checkpoint.tokenizer_files import load_backend, named_tokens
-from mmproc.errors import OptionError
+from mmproc.checkpoint.files import BORROWING_ADVICE, Checkpoint
+from mmproc.errors import CheckpointError, OptionError
 
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_SPACE = "▁"
 BREAK = "\ud800"
 """Stops a token from being recognised across it, and encodes to nothing.
 
@@ -21,47 +24,6 @@ It is a lone surrogate, which valid text never holds, so that it cannot be confu
 """
 _PIECE_CHARACTERS = 1 << 15
 _TOKENS_FROM_A_CUT = 64  # more than cutting a word or a tag in two can add
-
-
-class Escaper:
-    """Puts `BREAK` into each of the given tokens wherever a text holds or could complete one."""
-
-    def __init__(self, tokens: Iterable[str]) -> None:
-        self._tokens = sorted({token for token in tokens if len(token) > 1})
-        self._initials = {token[0] for token in self._tokens}
-
-    def __call__(self, text: str) -> str:
-        if not any(initial in text for initial in self._initials):
-            return text
-        # The next part of a message may hold the rest of a token.
-        unfinished = any(text[-length:] in self._beginnings for length in range(1, self._longest))
-        escaped = self._starts.sub(rf"\1{BREAK}", text)
-        return escaped + BREAK if unfinished else escaped
-
-    @cached_property
-    def _starts(self) -> re.Pattern[str]:
-        """Matches the first character of a token. The class of initials comes first, being quick."""
-        initials = "".join(map(re.escape, self._initials))
-        return re.compile(f"([{initials}])(?<=(?={_any_of(self._tokens)}).)", re.DOTALL)
-
-    @cached_property
-    def _beginnings(self) -> frozenset[str]:
-        return frozenset(token[:end] for token in self._tokens for end in range(1, len(token)))
-
-    @cached_property
-    def _longest(self) -> int:
-        return max(map(len, self._tokens))
-
-
-def _any_of(words: Sequence[str]) -> str:
-    """A pattern for any of the sorted words, branched like a trie: some vocabularies have thousands."""
-    if not words[0]:
-        return ""
-    branches = (
-        re.escape(initial) + _any_of([word[1:] for word in group])
-        for initial, group in groupby(words, key=lambda word: word[0])
-    )
-    return f"(?:{'|'.join(branches)})"
 
 
 class Tokenizer:
@@ -173,6 +135,47 @@ class Tokenizer:
         return ids
 
 
+class Escaper:
+    """Puts `BREAK` into each of the given tokens wherever a text holds or could complete one."""
+
+    def __init__(self, tokens: Iterable[str]) -> None:
+        self._tokens = sorted({token for token in tokens if len(token) > 1})
+        self._initials = {token[0] for token in self._tokens}
+
+    def __call__(self, text: str) -> str:
+        if not any(initial in text for initial in self._initials):
+            return text
+        # The next part of a message may hold the rest of a token.
+        unfinished = any(text[-length:] in self._beginnings for length in range(1, self._longest))
+        escaped = self._starts.sub(rf"\1{BREAK}", text)
+        return escaped + BREAK if unfinished else escaped
+
+    @cached_property
+    def _starts(self) -> re.Pattern[str]:
+        """Matches the first character of a token. The class of initials comes first, being quick."""
+        initials = "".join(map(re.escape, self._initials))
+        return re.compile(f"([{initials}])(?<=(?={_any_of(self._tokens)}).)", re.DOTALL)
+
+    @cached_property
+    def _beginnings(self) -> frozenset[str]:
+        return frozenset(token[:end] for token in self._tokens for end in range(1, len(token)))
+
+    @cached_property
+    def _longest(self) -> int:
+        return max(map(len, self._tokens))
+
+
+def _any_of(words: Sequence[str]) -> str:
+    """A pattern for any of the sorted words, branched like a trie: some vocabularies have thousands."""
+    if not words[0]:
+        return ""
+    branches = (
+        re.escape(initial) + _any_of([word[1:] for word in group])
+        for initial, group in groupby(words, key=lambda word: word[0])
+    )
+    return f"(?:{'|'.join(branches)})"
+
+
 def is_unicode(text: str) -> bool:
     """False for a string with lone surrogates, as JSON with half an emoji gives."""
     if text.isascii():  # answered without reading the text
@@ -182,3 +185,99 @@ def is_unicode(text: str) -> bool:
     except UnicodeEncodeError:
         return False
     return True
+
+
+def named_tokens(checkpoint: Checkpoint) -> dict[str, str]:
+    """Tokens by the names that the tokenizer's config gives them, such as `eos_token`."""
+    config = checkpoint.json("tokenizer_config.json")
+    legacy = {} if "added_tokens_decoder" in config else checkpoint.json("special_tokens_map.json")
+    extra = config.get("extra_special_tokens")
+    named = {**(extra if isinstance(extra, dict) else {}), **config, **legacy}
+    tokens = {
+        name: value.get("content") if isinstance(value, dict) else value for name, value in named.items()
+    }
+    return {
+        name: token for name, token in tokens.items() if name.endswith("_token") and isinstance(token, str)
+    }
+
+
+def load_backend(checkpoint: Checkpoint) -> Any:
+    """Read tokenizer.json directly where there is one, which is far lighter than importing transformers."""
+    config = checkpoint.json("tokenizer_config.json")
+    listed = {int(token_id): token for token_id, token in config.get("added_tokens_decoder", {}).items()}
+    try:
+        if checkpoint.path("tokenizer.json").is_file():
+            backend = tokenizers.Tokenizer.from_file(str(checkpoint.path("tokenizer.json")))
+        elif checkpoint.path("tokenizer.model").is_file():
+            backend = _from_sentencepiece(checkpoint, listed)
+        elif checkpoint.path("vocab.json").is_file():
+            backend = _from_vocabulary(checkpoint, config)
+        else:
+            raise FileNotFoundError(
+                f"it has no tokenizer.json, tokenizer.model or vocab.json; {BORROWING_ADVICE}"
+            )
+    except Exception as error:  # tokenizers raises bare Exceptions
+        raise CheckpointError(f"cannot load the tokenizer of {checkpoint.name}: {error}") from error
+
+    present = {token.content for token in backend.get_added_tokens_decoder().values()}
+    missing = [token for _, token in sorted(listed.items()) if token["content"] not in present]
+    backend.add_tokens(
+        [
+            AddedToken(token["content"], **{k: token[k] for k in _TOKEN_FLAGS if k in token})
+            for token in missing
+        ]
+    )
+    present.update(token["content"] for token in missing)
+    named = set(named_tokens(checkpoint).values()) - present
+    backend.add_special_tokens([token for token in sorted(named) if backend.token_to_id(token) is not None])
+    backend.add_special_tokens([token for token in _unnamed_special_tokens(config) if token not in present])
+    return backend
+
+
+def _unnamed_special_tokens(config: dict[str, Any]) -> list[str]:
+    """The special tokens that the config only lists. One that the vocabulary lacks gets the next id."""
+    listed = config.get("extra_special_tokens") or config.get("additional_special_tokens")
+    if not isinstance(listed, list):
+        return []
+    return [token["content"] if isinstance(token, dict) else token for token in listed]
+
+
+def _from_vocabulary(checkpoint: Checkpoint, config: dict[str, Any]) -> Any:
+    """vocab.json and merges.txt do not say how text is split; the tokenizer's class does."""
+    import transformers
+
+    name = config.get("tokenizer_class", "GPT2Tokenizer").removesuffix("Fast")
+    return getattr(transformers, name).from_pretrained(checkpoint.path("vocab.json").parent).backend_tokenizer
+
+
+def _from_sentencepiece(checkpoint: Checkpoint, listed: dict[int, Any]) -> Any:
+    """The same BPE as a sentencepiece model that does not normalise, with the added tokens at their ids."""
+    import sentencepiece
+
+    model = sentencepiece.SentencePieceProcessor(model_file=str(checkpoint.path("tokenizer.model")))
+    pieces = model.id_to_piece(list(range(len(model))))
+    scores = model.get_score(list(range(len(model))))
+    vocabulary = {piece: token_id for token_id, piece in enumerate(pieces)}
+    reserved = [piece for piece, i in vocabulary.items() if model.is_control(i) or model.is_unknown(i)]
+    merges = [
+        (piece[:cut], piece[cut:])
+        for piece in sorted(vocabulary, key=lambda piece: -scores[vocabulary[piece]])
+        for cut in range(1, len(piece))
+        if piece[:cut] in vocabulary and piece[cut:] in vocabulary and piece not in reserved
+    ]
+    added = checkpoint.json("added_tokens.json")
+    vocabulary |= {**added, **{token["content"]: token_id for token_id, token in listed.items()}}
+    unknown = pieces[model.unk_id()]
+    backend = tokenizers.Tokenizer(
+        models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
+    )
+    backend.normalizer = normalizers.Replace(" ", _SPACE)
+    backend.decoder = decoders.Sequence(
+        [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    )
+    probe = "The  ﬁrst 12 words,\n第一"
+    if backend.encode(probe).ids != model.encode(probe):
+        raise ValueError("its sentencepiece model is not plain BPE; add a tokenizer.json")
+    described = {token["content"] for token in listed.values()}
+    backend.add_special_tokens([token for token in (*reserved, *added) if token not in described])
+    return backend

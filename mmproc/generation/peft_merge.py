@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
+from mmproc.checkpoint.files import Location
 from mmproc.checkpoint.hub import fetch_snapshot
-from mmproc.checkpoint.location import Location
 from mmproc.errors import CheckpointError, MissingDependencyError
 
 _WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")

@@ -5,8 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from pathlib import PurePosixPath
 
-from mmproc.checkpoint.files import Checkpoint
-from mmproc.checkpoint.location import ADAPTER_CONFIG, Location
+from mmproc.checkpoint.files import ADAPTER_CONFIG, Checkpoint, Location
 from mmproc.errors import RequestError
 from mmproc.registry import other_type
 

@@ -44,12 +44,19 @@ class ImageProcessor(ABC):
             for modality in self.options
         }
         for modality, settings in self.settings.items():
-            if settings["resample"] not in _FILTERS:
+            if settings["resample"] not in list(_FILTERS):  # a malformed one may not be hashable
                 raise CheckpointError(
                     f"{checkpoint.name} must resize with a Lanczos, bilinear or bicubic filter"
                 )
             if not settings.get("do_resize", True) and "do_resize" not in self.options[modality]:
                 raise CheckpointError(f"{checkpoint.name} turns do_resize off, but this family must resize")
+            for name in ("image_mean", "image_std", "rescale_factor"):
+                numbers = np.asarray(settings.get(name, 1))
+                if numbers.dtype.kind not in "iuf" or numbers.size not in (1, 3):
+                    raise CheckpointError(
+                        f"a setting of {checkpoint.name} is malformed: {name} must be a number, "
+                        f"or one for each colour, got {settings[name]!r}"
+                    )
 
     def read(self, checkpoint: Checkpoint, modality: Modality) -> dict[str, Any]:
         """The checkpoint's settings for a modality."""

@@ -80,7 +80,7 @@ def as_our_errors() -> Iterator[None]:
 def _location(checkpoint: Checkpoint) -> dict[str, Any]:
     """The options with which vLLM finds this very checkpoint."""
     base = checkpoint.base
-    if checkpoint.adapter or checkpoint.lender:
+    if checkpoint.adapter or checkpoint.borrowed:
         raise OptionError(
             "vLLM needs a whole model in one place; merge any adapter, and save its processor too"
         )
