@@ -13,6 +13,7 @@ import psutil
 
 from mmproc import GenerationConfig
 from mmproc.batch.rows.inputs import open_rows
+from mmproc.batch.rows.released import ReleasedRows
 from mmproc.batch.rows.row_options import RowOptions
 from mmproc.protocols.openai.responses import Failure
 
@@ -68,6 +69,14 @@ def read(rows, **options):
     """The rows that a job makes of its input."""
     with open_rows(rows, RowOptions.from_keywords(options)) as source:
         return list(source)
+
+
+def read_as_released(rows, **options):
+    """The id and digest that ae4778e gave each row."""
+    released = ReleasedRows()
+    with open_rows(rows, RowOptions.from_keywords(options)) as source:
+        readings = (next(released.of(row)) for row in source)
+        return [(reading.id, reading.digest()) for reading in readings]
 
 
 def value(row):

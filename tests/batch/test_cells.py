@@ -15,11 +15,10 @@ import pytest
 from openpyxl.drawing.image import Image as Placed
 from openpyxl.drawing.spreadsheet_drawing import AnchorMarker, TwoCellAnchor
 
-from mmproc.batch.rows.row import digest_of
 from mmproc.batch.rows.tables.arrow import python_rows
 from mmproc.batch.rows.tables.number_formats import shown_text
 from mmproc.errors import BatchError, MMProcError
-from tests.batch.helpers import read, value
+from tests.batch.helpers import read, read_as_released, value
 
 MOMENT = datetime(2024, 3, 4, 15, 6, 7)
 
@@ -136,11 +135,7 @@ def test_a_sheets_rows_are_still_known_by_the_ids_and_digests_that_ae4778e_gave(
     sheet.merge_cells("C3:C4")
     sheet["B5"].hyperlink = "d.png"
     sheet["D3"].number_format, sheet["A6"].number_format, sheet["D6"].number_format = "0%", '"P-"000', "000"
-    rows = read(saved(book), **options)
-    known = [
-        (row.released.id, digest_of(row.released.value())) if row.released else (row.id, row.digest)
-        for row in rows
-    ]
+    known = read_as_released(saved(book), **options)
     assert known == list(zip("12345", digests.split(), strict=True))
 
 

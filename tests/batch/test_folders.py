@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 from mmproc.errors import BatchError
-from tests.batch.helpers import read, run, value, write_archive, write_rows
+from tests.batch.helpers import read, read_as_released, run, value, write_archive, write_rows
 
 
 def picture(shade=0, form="PNG"):
@@ -161,7 +161,9 @@ def test_a_caption_is_its_files_text_or_its_row_fails(tmp_path, name):
     *good, bad = read(write_archive(tmp_path / name, files), prompt_template="{txt}")
     assert [value(row)["prompt"] for row in good] == ["one", "two", "thé"]
     assert "c.txt is not UTF-8" in bad.payload.message
-    assert good[0].released.value()["prompt"] == ""
+    uncaptioned = write_archive(tmp_path / f"bare-{name}", {"a.v1.png": picture(), "a.txt": b""})
+    [(_, digest), *_] = read_as_released(tmp_path / name, prompt_template="{txt}")
+    assert digest == read(uncaptioned, prompt_template="{txt}")[0].digest
     assert all(isinstance(row.payload, bytes) for row in read(tmp_path / name, prompt="?"))
 
 

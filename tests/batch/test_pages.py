@@ -14,7 +14,7 @@ from mmproc.batch.output.records import Stamp
 from mmproc.batch.prepare import Preparer
 from mmproc.batch.rows.row import Row, digest_of
 from mmproc.errors import OptionError
-from tests.batch.helpers import read, value, write_archive
+from tests.batch.helpers import read, read_as_released, value, write_archive
 from tests.media.pdfs import greys
 
 
@@ -107,7 +107,10 @@ def test_documents_of_one_name_in_two_archives_keep_their_pages_apart(tmp_path):
         write_archive(tmp_path / name, {"r.pdf": greys(pages)})
     rows = read(tmp_path, prompt="Read.")
     assert [row.id for row in rows] == ["r.pdf#page=1", "b.zip#r.pdf#page=1", "b.zip#r.pdf#page=2"]
-    assert [row.released.id for row in rows[1:]] == ["r.pdf#page=1#1", "r.pdf#page=2"]
+    assert [name for name, _ in read_as_released(tmp_path, prompt="Read.")[1:]] == [
+        "r.pdf#page=1#1",
+        "r.pdf#page=2",
+    ]
 
 
 def test_a_document_that_is_gone_keeps_its_finished_pages_and_fails_the_others(model, scans, tmp_path):

@@ -13,12 +13,11 @@ import pytest
 
 from mmproc.batch import Shards, preprocess
 from mmproc.batch.rows.requests import parse_row
-from mmproc.batch.rows.row import digest_of
 from mmproc.batch.rows.tables.records import row_of_record
 from mmproc.errors import MMProcError, OptionError, RequestError
 from mmproc.processing.examples import UNLEARNT_ROLE, read_example
 from mmproc.protocols.openai.responses import Failure
-from tests.batch.helpers import read, value, write_rows
+from tests.batch.helpers import read, read_as_released, value, write_rows
 
 
 def say(role, content, **fields):
@@ -259,4 +258,4 @@ def test_a_row_that_is_now_read_better_is_known_by_the_digest_that_ae4778e_gave(
     (tmp_path / "s").mkdir()
     pq.write_table(pa.Table.from_pylist([{"id": "x", "k": 1, **cells}]), tmp_path / "s/t.parquet")
     [row] = read(f"{tmp_path}/*/t.parquet", **options)
-    assert digest_of(row.released.value()) == digest != row.digest
+    assert read_as_released(f"{tmp_path}/*/t.parquet", **options) == [("x", digest)] and digest != row.digest

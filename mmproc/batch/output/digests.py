@@ -1,6 +1,6 @@
 """The digests of a job's options and model, by which a later run knows that it would give the same results.
 
-Users' outputs hold these digests, so the bytes for given options must never change. They are the JSON of
+Users' outputs hold these digests, so they must never change. That of the options is of the JSON of
 
     [generation options, max_model_len, overflow, chat_template_kwargs, processor options, later options]
 
@@ -71,7 +71,12 @@ ENGINE_OPTIONS: Mapping[str, bool] = {
     "reasoning_parser": False,  # a parser is an object, with no stable encoding
     "tool_parser": False,
 }
-_WITH_A_PLACE_OF_THEIR_OWN = ("config", "max_model_len", "overflow", "chat_template_kwargs", "processor")
+_LISTED_BY_POSITION = ("config", "max_model_len", "overflow", "chat_template_kwargs", "processor")
+
+_MODEL_FILE = re.compile(r".*config\.json|(tokenizer|chat_template)\..*|.*\.(safetensors|bin)")
+_OTHER_MODEL_FILE = re.compile(r"(vocab|added_tokens|special_tokens_map|.*\.index)\.json|merges\.txt")
+_HUB_SNAPSHOT = re.compile(r"/snapshots/([0-9a-f]{40}(/.+)?)$")  # a commit, and perhaps a subfolder
+_PROBES, _PROBE_BYTES = 256, 2**14  # a large file is sampled evenly, 4 MiB in all
 
 
 def option_digest(options: JobOptions, engine_options: Mapping[str, Any]) -> str:
@@ -90,23 +95,17 @@ def option_digest(options: JobOptions, engine_options: Mapping[str, Any]) -> str
 
 
 def _other_job_options(options: JobOptions) -> dict[str, Any]:
-    """The job's options that have no place of their own in the list, and differ from their defaults."""
+    """The job's options that have no position of their own in the list, and differ from their defaults."""
     return {
         option.name: getattr(options, option.name)
         for option in fields(options)
-        if option.name not in _WITH_A_PLACE_OF_THEIR_OWN and getattr(options, option.name) != option.default
+        if option.name not in _LISTED_BY_POSITION and getattr(options, option.name) != option.default
     }
 
 
 def _shaping(options: Mapping[str, Any], declared: Mapping[str, bool]) -> dict[str, Any]:
     """Those that are set and shape results. An undeclared one counts, which errs on the safe side."""
     return {name: value for name, value in options.items() if value is not None and declared.get(name, True)}
-
-
-_MODEL_FILE = re.compile(r".*config\.json|(tokenizer|chat_template)\..*|.*\.(safetensors|bin)")
-_OTHER_MODEL_FILE = re.compile(r"(vocab|added_tokens|special_tokens_map|.*\.index)\.json|merges\.txt")
-_HUB_SNAPSHOT = re.compile(r"/snapshots/([0-9a-f]{40}(/.+)?)$")  # a commit, and perhaps a subfolder
-_PROBES, _PROBE_BYTES = 256, 2**14
 
 
 def model_digest(checkpoint: Checkpoint) -> str:

@@ -26,7 +26,8 @@ from mmproc.batch.output.records import (
     parse_line,
     read_records,
 )
-from mmproc.batch.rows.row import Order, Row, digest_of, is_retired
+from mmproc.batch.rows.released import ReleasedRows, is_retired, with_released_cells
+from mmproc.batch.rows.row import Order, Row
 from mmproc.batch.scratch import DiskDict, writing
 from mmproc.errors import BatchError
 from mmproc.protocols.openai.responses import Failure
@@ -39,7 +40,7 @@ class _Finished(NamedTuple):
     number: int
     """Counts the finished rows, from 0."""
     digest: str
-    place: Order
+    order: Order
 
 
 class Ledger:
@@ -71,6 +72,7 @@ class Ledger:
         self.ordering = Ordering()
         self._weights: Mapping[str, Any] | None = None
         self._has_rows_to_retry = False
+        self._was_begun_by_a_release = False
         self._whole_lines_end = 0
         self._last_sync = time.monotonic()
 
@@ -95,16 +97,18 @@ class Ledger:
                 os.close(self._fd)
 
     def pending(self, rows: Iterable[Row]) -> Iterator[Row]:
-        """The rows still to do, with their places. Refuses an input that lacks a finished row as it was."""
+        """The rows still to do, with order keys. Refuses an input that lacks a finished row as it was."""
         seen = bytearray(len(self.finished))
         self.ordering.rewind()
+        released = ReleasedRows()
         for row in rows:
-            if found := self._find(row):
+            if found := self._find(row, released):
                 _, finished = found
                 seen[finished.number] = True
-                self.ordering.pass_finished(row, finished.place)
+                self.ordering.pass_finished(row, finished.order)
             else:
-                yield row._replace(place=self.ordering.place(row), released=None)
+                row = with_released_cells(row) if self._was_begun_by_a_release else row
+                yield row._replace(order=self.ordering.next_key(row), origin=None)
         if not all(seen):
             self._check_missing(seen)
 
@@ -125,14 +129,14 @@ class Ledger:
                 self._replace(line for line, record in self.records() if not self._runs_again(record))
 
     def renumber(self, rows: Iterable[Row]) -> None:
-        """Write the finished rows' places anew, from the input's order. Only after `begin`."""
-        places = DiskDict[Order]()
+        """Write the finished rows' order keys anew, from the input's order. Only after `begin`."""
+        keys, released = DiskDict[Order](), ReleasedRows()
         for row in rows:
-            if found := self._find(row):
-                places.add(found[0], order_of(row))
+            if found := self._find(row, released):
+                keys.add(found[0], order_of(row))
         with writing(self.path):
             self._replace(
-                encode_line({**record.fields, "place": places.get(record.row.id) or order_of(record.row)})
+                encode_line({**record.fields, "place": keys.get(record.row.id) or order_of(record.row)})
                 for _, record in self.records()
             )
         self.finished, self.ordering, self.errors, self.cut_short = DiskDict(), Ordering(), Counter(), 0
@@ -255,17 +259,20 @@ class Ledger:
             if not (provenance and provenance.is_of_a_deleted_file(record)):
                 self._refuse_change(f"the input has changed: it no longer has row {row_id!r}")
 
-    def _find(self, row: Row) -> tuple[str, _Finished] | None:
+    def _find(self, row: Row, released: ReleasedRows) -> tuple[str, _Finished] | None:
         """The id under which a row was finished, and what is known of it. Refuses if it has changed."""
-        readings, released = [], row.released
-        while released:
-            readings.append(released)
-            released = released.older
+        if not self.finished:
+            return None
+        earlier, own = released.of(row), self.finished.get(row.id)
+        if own and own.digest == row.digest:
+            return row.id, own
+        readings = list(earlier)
         for row_id in dict.fromkeys([row.id, *(reading.id for reading in readings)]):
-            if (finished := self.finished.get(row_id)) is None:
+            if (finished := own if row_id == row.id else self.finished.get(row_id)) is None:
                 continue
-            earlier_digests = (digest_of(reading.value()) for reading in readings)
-            if finished.digest == row.digest or finished.digest in earlier_digests:
+            digests = (reading.digest() for reading in readings)
+            if finished.digest == row.digest or finished.digest in digests:
+                self._was_begun_by_a_release = True
                 return row_id, finished
             self._refuse_change(
                 f"row {row.id!r} (line {row.line}) has changed, or the options that make it have,"

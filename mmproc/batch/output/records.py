@@ -2,11 +2,12 @@
 
 A line's `id` is `<kind>_v1_<model>_<options>_<row>_<line>`: digests of what the result came from, and the
 row's line in the input. So the file can be moved or copied alone, and no second file can fall out of step.
-Where that line does not give the row's order, there is also a `place`, which `order.py` explains.
 `provenance.py` explains its `provenance`.
 
-A row's place is at first `(position,)`. Once rows have been added above finished ones, positions no longer
-agree with the stored places. A new row then extends the place of the finished row before it:
+Finished lines never change, yet the output keeps the input's order. A row's order key is at first
+`(position,)`. A line stores it as `place`, unless it is the row's line. Once rows have been added above
+finished ones, positions no longer agree with the stored keys. A new row then extends the key of the finished
+row before it:
 
     run 1 reads  a b       a: (1,)   b: (2,)
     run 2 reads  x a y b   x: (-1, 1)   y: (1, -1, 3)
@@ -32,6 +33,7 @@ from mmproc.protocols.openai.responses import ChatCompletion, Failure
 
 ANSWER_KIND, SHARD_KIND = "batch_req", "shard_row"
 _ID = re.compile(r"(\w+)_v1_([0-9a-f]+)_([0-9a-f]+)_([0-9a-f]+)_([0-9]+)")
+_BIAS = 2**63  # added to a signed 64-bit number, it gives one of 16 hex digits that sorts the same
 _LINE_SEPARATORS = "\x85\u2028\u2029"  # JSON allows them in a string, but some readers end the line there
 
 
@@ -92,8 +94,8 @@ def format_line(stamp: Stamp, row: Row, fields: Mapping[str, Any], failure: Fail
         "error": error,
         **unrounded(dict(row.carried or {})),
     }
-    if row.place not in ((), (row.line,)):
-        line["place"] = row.place
+    if row.order not in ((), (row.line,)):
+        line["place"] = row.order
     return encode_line(line)
 
 
@@ -112,7 +114,7 @@ def parse_line(line: bytes, kind: str) -> Record | None:
         parts = _ID.fullmatch(fields["id"])
         row_id, error = fields["custom_id"], fields["error"]
         failure = None if error is None else Failure(error["code"], error.get("message", ""))
-        place = tuple(map(operator.index, fields.get("place", ())))
+        order = tuple(map(operator.index, fields.get("place", ())))
     except (ValueError, TypeError, KeyError, RecursionError):
         return None
     if parts is None or not isinstance(row_id, str) or (failure and not failure.code):
@@ -121,7 +123,7 @@ def parse_line(line: bytes, kind: str) -> Record | None:
     if its_kind != kind:
         return None
     stamp = Stamp(kind, model_digest, option_digest)
-    return Record(stamp, Row(row_id, int(input_line), row_digest, place=place), failure, fields)
+    return Record(stamp, Row(row_id, int(input_line), row_digest, order=order), failure, fields)
 
 
 def read_records(path: Path, kind: str) -> Iterator[tuple[int, Record]]:
@@ -156,27 +158,24 @@ def could_start_a_line(data: bytes, kind: str) -> bool:
     return opening.startswith(data) or data.startswith(opening)
 
 
-_BIAS = 2**63
-
-
 def order_of(row: Row) -> Order:
-    return row.place or (row.line,)
+    return row.order or (row.line,)
 
 
 class Ordering:
-    """Gives the unfinished rows their places among the finished ones."""
+    """Gives the unfinished rows their order keys among the finished ones."""
 
     def __init__(self) -> None:
         self.has_moved = False
         """Whether a finished row may no longer be at its position."""
         self.is_reordered = False
-        """Whether the stored places put finished rows in another order than the input does."""
+        """Whether the stored keys put finished rows in another order than the input does."""
         self._run = -1
         self._previous: Order = ()
 
-    def note_stored(self, place: Order) -> None:
-        """Take in the place on a line of the output."""
-        self._run = min(self._run, min(place) - 1)
+    def note_stored(self, stored: Order) -> None:
+        """Take in the key on a line of the output."""
+        self._run = min(self._run, min(stored) - 1)
 
     def rewind(self) -> None:
         self._previous = ()
@@ -187,7 +186,7 @@ class Ordering:
         self.is_reordered |= stored <= self._previous
         self._previous = stored
 
-    def place(self, row: Row) -> Order:
+    def next_key(self, row: Row) -> Order:
         """The input has reached an unfinished row."""
         if not self.has_moved:
             return order_of(row)
@@ -197,9 +196,9 @@ class Ordering:
 def sort_key(row: Row, number: int) -> str:
     """Text that sorts into input order, for the row on line `number` of an output.
 
-    Version 0.1.0 stored no places, so the rows of a one-line array tie. Their ids are their positions unless
+    d492f83 stored no keys, so the rows of a one-line array tie. Their ids are their positions unless
     they named their own; then the order in which they finished is the best guess left.
     """
-    position = int(row.id) if row.id.isdecimal() and len(row.id) < 16 else 0
-    place = "".join(f"{part + _BIAS:016x}" for part in order_of(row))
-    return f"{place} {position:016x} {number:016x}"
+    position = int(row.id) if row.id.isdecimal() and len(row.id) < 16 else 0  # so that 16 hex digits hold it
+    key = "".join(f"{part + _BIAS:016x}" for part in order_of(row))
+    return f"{key} {position:016x} {number:016x}"

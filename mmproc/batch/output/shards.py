@@ -89,8 +89,8 @@ class ShardWriter:
         path = _shard_path(self._index.path.parent, number)
         with writing(path):
             _write_durably(path, codec.encode([prepared for _, prepared in rows]))
-        for place, (row, prepared) in enumerate(rows):
-            fields = {"shard": number, "row": place, "prompt_tokens": prepared.num_tokens}
+        for offset, (row, prepared) in enumerate(rows):
+            fields = {"shard": number, "row": offset, "prompt_tokens": prepared.num_tokens}
             self._index.append(row, fields, provenance=prepared.provenance)
 
 
@@ -118,7 +118,8 @@ class _StoredRow(NamedTuple):
     sort_key: str
     id: str
     shard: int
-    place: int
+    offset: int
+    """Its number within the shard."""
 
 
 class Shards(Sequence[ModelInputs]):
@@ -172,6 +173,6 @@ class Shards(Sequence[ModelInputs]):
             try:
                 with safe_open(path, "np") as file:
                     codec.check_version(file.metadata())
-                    return codec.decode(file.get_tensor, row.place)
+                    return codec.decode(file.get_tensor, row.offset)
             except (OSError, SafetensorError, ValueError) as error:
                 raise BatchError(f"the shard is missing or damaged: {error}") from None

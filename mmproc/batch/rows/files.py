@@ -19,18 +19,24 @@ from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
-from mmproc.batch.rows.kinds import is_hidden
+from mmproc.batch.rows.kinds import is_hidden, is_relative_path, replace_sources
 from mmproc.errors import BatchError, MMProcError, SourceError
 from mmproc.media import MediaPolicy, object_store, storage_errors
 from mmproc.media.formats import HEAD_BYTES
 from mmproc.media.sources.urls import printable
 
+LONGEST_ROW = 2**27
+"""In characters: room for a data URL of 100 MB."""
+TOO_LONG = f"a row is over the limit of {LONGEST_ROW:,} characters; name large media by a path or URL"
+
+_GZIP_MAGIC = b"\x1f\x8b"
+_ESCAPED_BYTE = re.compile("[\udc80-\udcff]")  # what `surrogateescape` makes of a byte that is not UTF-8
 _READ_AHEAD_BYTES = 4 * 2**20
 _HUB_LISTING_SECONDS = 60
 
 
 class Folder(ABC):
-    """A place that holds files. Names are relative to it, with forward slashes."""
+    """A directory or a prefix in storage. Names are relative to it, with forward slashes."""
 
     is_local: bool
     location: str
@@ -83,7 +89,7 @@ class LocalFolder(Folder):
     def _files_under(self, prefix: str, parents: tuple[str, ...]) -> Iterator[str]:
         """Links are followed, except one that leads back to a folder above it."""
         real = os.path.realpath(self._prefix + prefix)
-        if any(Path(parent).is_relative_to(real) for parent in parents):
+        if _leads_back(real, parents):
             return
         with os.scandir(self._prefix + prefix) as listing:
             entries = [(entry.name, entry.is_dir()) for entry in listing if not is_hidden(entry.name)]
@@ -94,8 +100,23 @@ class LocalFolder(Folder):
                 yield prefix + name
 
     def glob(self, pattern: str) -> list[str]:
-        names = glob.glob(pattern, root_dir=self.base_dir, recursive=True)
+        names = set(self._matches("", re.split("/+", pattern), ()))
         return sorted(name for name in names if not (self.base_dir / name).is_dir() and not is_hidden(name))
+
+    def _matches(self, prefix: str, parts: list[str], parents: tuple[str, ...]) -> Iterator[str]:
+        """`glob`'s own `**` would follow a cycle of links."""
+        part, *rest = parts
+        folder = self._prefix + prefix
+        if part == "**":
+            if not _leads_back(real := os.path.realpath(folder), parents):
+                yield from self._matches(prefix, rest or ["*"], parents)
+                for name in glob.glob("*/", root_dir=folder):
+                    yield from self._matches(prefix + name, parts, (*parents, real))
+        elif rest:
+            for name in glob.glob(f"{part}/", root_dir=folder):
+                yield from self._matches(prefix + name, rest, (*parents, os.path.realpath(folder)))
+        else:
+            yield from (prefix + name for name in glob.glob(part, root_dir=folder))
 
     def entries(self, name: str) -> list[str]:
         try:
@@ -223,10 +244,24 @@ class InputFile:
                 "Finished rows are kept: run it again to resume"
             )
 
-    def beside(self, path: str) -> str:
-        """How a row names the media that this file calls `path`, which is relative."""
-        joined = posixpath.join(posixpath.dirname(self.name), path)
+    @property
+    def lies_in_base_dir(self) -> bool:
+        """Whether its rows' relative paths start where the job's do."""
+        return self.folder.is_local and "/" not in self.name
+
+    def with_paths_beside(self, row: Any) -> Any:
+        """A copy of one of its rows, in which relative paths of media start beside this file."""
+        return replace_sources(row, self._beside)
+
+    def _beside(self, source: str) -> str:
+        if not is_relative_path(source):
+            return source
+        joined = posixpath.join(posixpath.dirname(self.name), source)
         return joined if self.folder.is_local else self.folder.media_source(joined)
+
+
+def _leads_back(folder: str, parents: tuple[str, ...]) -> bool:
+    return any(Path(parent).is_relative_to(folder) for parent in parents)
 
 
 @contextmanager
@@ -235,14 +270,6 @@ def _naming_the_file() -> Iterator[None]:
         yield
     except OSError as error:
         raise BatchError(f"cannot read {error.filename}: {error.strerror}") from None
-
-
-LONGEST_ROW = 2**27
-"""In characters: room for a data URL of 100 MB."""
-TOO_LONG = f"a row is over the limit of {LONGEST_ROW:,} characters; name large media by a path or URL"
-
-_GZIP_MAGIC = b"\x1f\x8b"
-_ESCAPED_BYTE = re.compile("[\udc80-\udcff]")  # what `surrogateescape` makes of a byte that is not UTF-8
 
 
 @contextmanager

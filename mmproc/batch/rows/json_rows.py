@@ -1,6 +1,7 @@
 """Streams the rows of a JSON Lines file or a JSON array, however it was saved.
 
-Once such a file's syntax is broken, nothing tells where the next row starts. So any fault refuses it whole.
+A broken line of JSON Lines costs one row. In an array, or among indented objects, nothing tells where the
+next row starts, so any fault refuses the file.
 """
 
 from __future__ import annotations
@@ -14,33 +15,51 @@ from mmproc.batch.rows.files import LONGEST_ROW, TOO_LONG, InputFile, misencodin
 from mmproc.batch.rows.row import RawRow, Unreadable
 from mmproc.errors import BatchError
 
-DECODER = json.JSONDecoder(strict=False)  # lets a typed tab stand in a string
-PADDING = " \t\n\ufeff\x1a\0"  # joined files have a BOM inside, and DOS tools end a file with Ctrl-Z
-COMMENT_MARKS = ("#", "//", "```")
-
-
-def unless_misencoded(value: Any, source: str) -> Any:
-    """`value`, or `Unreadable` if the text that it was parsed from had a byte that is not UTF-8."""
-    cause = misencoding(source)
-    return Unreadable(source, cause) if cause else value
-
-
-def describe_fault(error: Exception) -> str:
-    """Why the decoder failed, without the position."""
-    reason = error.msg.removesuffix(" at") if isinstance(error, json.JSONDecodeError) else error
-    return f"not valid JSON: {reason}"
-
-
+_DECODER = json.JSONDecoder(strict=False)  # lets a typed tab stand in a string
+_PADDING = " \t\n\ufeff\x1a\0"  # joined files have a BOM inside, and DOS tools end a file with Ctrl-Z
+_COMMENT_MARKS = ("#", "//", "```")
 _CHUNK = 2**16
 _LONGEST_LITERAL = 16  # a fault this near the end of what was read may be a literal or an escape cut in two
-_COMMENT = f"(?:{'|'.join(COMMENT_MARKS)}).*"
-_GAP = re.compile(f"(?:[{PADDING},]|{_COMMENT})*+")
+_COMMENT = f"(?:{'|'.join(_COMMENT_MARKS)}).*"
+_GAP = re.compile(f"(?:[{_PADDING},]|{_COMMENT})*+")
 _INDENTED_OBJECT = re.compile(rf'\{{[ \t]*(?:{_COMMENT})?\n\s*(?:"|{_COMMENT})')
 _BROKEN_LINE_THEN_A_ROW = re.compile(r"\[[^{\n]*[^{\s]\s*\n\{")
+_HEAD_CHARACTERS = 2**16
 
 
-def starts_like_an_array(head: str) -> bool:
-    """Whether a file that starts with this text is for `read_array`, and not JSON Lines."""
+def read_json_rows(file: InputFile) -> Iterator[RawRow]:
+    """Each row of the file. Its default id is its line, or its position in an array."""
+    with open_text(file) as text:
+        head = text.read(_HEAD_CHARACTERS).strip(_PADDING)
+        if "\0" in head and not head.startswith(("{", "[")):
+            raise BatchError(
+                f"{file.label} is a binary file, and not named like a table, an archive or media"
+            )
+        text.seek(0)
+        if _starts_like_an_array(head):
+            yield from _read_array(text, file.label)
+        else:
+            yield from _read_lines(text, file.label)
+
+
+def _read_lines(text: TextIO, label: str) -> Iterator[RawRow]:
+    for number, line in numbered_lines(text, label):
+        source = line.strip(_PADDING).strip().removesuffix(",")
+        if source and not source.startswith(_COMMENT_MARKS):
+            yield RawRow(number, str(number), _parse_line(source))
+
+
+def _parse_line(source: str) -> Any:
+    try:
+        return _unless_misencoded(_DECODER.decode(source), source)
+    except json.JSONDecodeError as error:
+        return Unreadable(source, f"{_describe_fault(error)} at column {error.colno}")
+    except (ValueError, RecursionError) as error:  # an integer too long, or nesting too deep
+        return Unreadable(source, _describe_fault(error))
+
+
+def _starts_like_an_array(head: str) -> bool:
+    """Whether a file that starts with this text is for `_read_array`, and not JSON Lines."""
     start = head[_gap_end(head, 0) :]
     if not start.startswith("["):
         return _INDENTED_OBJECT.match(start) is not None
@@ -49,21 +68,21 @@ def starts_like_an_array(head: str) -> bool:
     return "{" in start and not _BROKEN_LINE_THEN_A_ROW.match(start)
 
 
-def read_array(text: TextIO, name: str) -> Iterator[RawRow]:
-    """Each row, with the line on which it starts. Its default id is its place, from 1.
+def _read_array(text: TextIO, name: str) -> Iterator[RawRow]:
+    """Each row, with the line on which it starts. Its default id is its position, from 1.
 
     Only a part of the file is held at a time. Commas and comments between the rows are passed over.
     """
     window = _Window(text, name)
     in_array = False
-    place = 0
+    position = 0
     while character := _next_character(window):
         if character == ("]" if in_array else "["):
             in_array = not in_array
             window.take_until(window.start + 1)
         else:
-            place += 1
-            yield RawRow(window.line, str(place), _decode_row(window))
+            position += 1
+            yield RawRow(window.line, str(position), _decode_row(window))
     if in_array:
         window.refuse("the array has no closing ']', so the file may be cut short")
 
@@ -123,48 +142,26 @@ def _decode_row(window: _Window) -> Any:
     """Take one JSON value, reading on while it looks cut short."""
     while True:
         try:
-            value, end = DECODER.raw_decode(window.text, window.start)
+            value, end = _DECODER.raw_decode(window.text, window.start)
         except json.JSONDecodeError as error:
             at_the_end = error.pos > len(window.text) - _LONGEST_LITERAL
             may_be_cut_short = at_the_end or error.msg.startswith("Unterminated")
             if not (may_be_cut_short and window.read_more()):
                 window.take_until(error.pos)
-                window.refuse(describe_fault(error))
+                window.refuse(_describe_fault(error))
         except (ValueError, RecursionError) as error:  # an integer too long, or nesting too deep
-            window.refuse(describe_fault(error))
+            window.refuse(_describe_fault(error))
         else:
-            return unless_misencoded(value, window.take_until(end))
+            return _unless_misencoded(value, window.take_until(end))
 
 
-_HEAD_CHARACTERS = 2**16
+def _unless_misencoded(value: Any, source: str) -> Any:
+    """`value`, or `Unreadable` if the text that it was parsed from had a byte that is not UTF-8."""
+    cause = misencoding(source)
+    return Unreadable(source, cause) if cause else value
 
 
-def read_json_rows(file: InputFile) -> Iterator[RawRow]:
-    """Each row of the file. Its default id is its line, or its place in an array."""
-    with open_text(file) as text:
-        head = text.read(_HEAD_CHARACTERS).strip(PADDING)
-        if "\0" in head and not head.startswith(("{", "[")):
-            raise BatchError(
-                f"{file.label} is a binary file, and not named like a table, an archive or media"
-            )
-        text.seek(0)
-        if starts_like_an_array(head):
-            yield from read_array(text, file.label)
-        else:
-            yield from _read_lines(text, file.label)
-
-
-def _read_lines(text: TextIO, label: str) -> Iterator[RawRow]:
-    for number, line in numbered_lines(text, label):
-        source = line.strip(PADDING).strip().removesuffix(",")
-        if source and not source.startswith(COMMENT_MARKS):
-            yield RawRow(number, str(number), _parse_line(source))
-
-
-def _parse_line(source: str) -> Any:
-    try:
-        return unless_misencoded(DECODER.decode(source), source)
-    except json.JSONDecodeError as error:
-        return Unreadable(source, f"{describe_fault(error)} at column {error.colno}")
-    except (ValueError, RecursionError) as error:  # an integer too long, or nesting too deep
-        return Unreadable(source, describe_fault(error))
+def _describe_fault(error: Exception) -> str:
+    """Why the decoder failed, without the position."""
+    reason = error.msg.removesuffix(" at") if isinstance(error, json.JSONDecodeError) else error
+    return f"not valid JSON: {reason}"

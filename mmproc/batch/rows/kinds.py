@@ -36,6 +36,11 @@ TEXT_EXTENSIONS = ("txt", "text", "caption", "cls", "json")
 """Those of the files that go with a picture in a dataset."""
 _NO_MEDIA_EXTENSIONS = (*TEXT_EXTENSIONS, "jsonl", "md", "xml", "m4a", "m4b")  # the last two begin as a video
 
+_SOURCE_KEYS = (*MEDIA_FIELDS, "image_url", "video_url", "url", "path")
+_CONTAINER_KEYS = ("body", *CONVERSATION_FIELDS, "completion", "content", "value")
+_DEEPEST = 8  # body, messages, a message, content, a part, image_url, url, a frame
+_NOT_RELATIVE = re.compile(r"/|~|\s*(data:|file:|[a-z][a-z0-9+.-]+://)|[a-z]:/|[\w+/=]{256}", re.IGNORECASE)
+
 
 def kind_of_name(name: str) -> str | None:
     """One of `MEDIA_KINDS` or `TABLE_KINDS`, or None."""
@@ -85,12 +90,6 @@ def is_hidden(name: str) -> bool:
     """Whether a relative path is, or lies in, something that a system or Excel left behind."""
     parts = [part for part in name.split("/") if part not in (".", "..")]
     return any(part.startswith((".", "~$")) or part == "__MACOSX" for part in parts)
-
-
-_SOURCE_KEYS = (*MEDIA_FIELDS, "image_url", "video_url", "url", "path")
-_CONTAINER_KEYS = ("body", *CONVERSATION_FIELDS, "completion", "content", "value")
-_DEEPEST = 8  # body, messages, a message, content, a part, image_url, url, a frame
-_NOT_RELATIVE = re.compile(r"/|~|\s*(data:|file:|[a-z][a-z0-9+.-]+://)|[a-z]:/|[\w+/=]{256}", re.IGNORECASE)
 
 
 def is_relative_path(source: str) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import os
 import pickle
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -12,9 +13,8 @@ from typing import Any, NamedTuple
 
 from blake3 import blake3
 
-from mmproc.batch.cells import to_json
 from mmproc.batch.rows.kinds import kind_of_content, media_kind
-from mmproc.batch.rows.row import RawRow, ReleasedRow, own_id
+from mmproc.batch.rows.row import Page, RawRow, own_id
 from mmproc.batch.rows.row_options import RowOptions
 from mmproc.batch.scratch import DiskDict
 from mmproc.errors import MMProcError, OptionError
@@ -31,6 +31,7 @@ Counted = Callable[[str], tuple[int, bool, bool] | None]
 it is known not to have changed."""
 
 _PAGED_KINDS = ("pdf", "tiff")
+_PDF_IN_URL = re.compile(r"(?<![a-z0-9])pdfs?(?![a-z0-9])", re.IGNORECASE)  # /pdf/2409.12191, ?format=pdf
 _MOST_BYTES_TO_COPY = 2**18  # a longer file in memory is shared by its pages' rows
 
 
@@ -79,11 +80,12 @@ class Pager:
 
     def rows(self, rows: Iterable[RawRow], is_table: bool) -> Iterator[RawRow]:
         """The rows with the job's `pages` and `dpi` applied. `is_table` is false for JSON rows."""
-        ids = _ArchivedIds()
+        archived_names = DiskDict[bool]()
         for number, raw in enumerate(rows):
             fields = raw.value if isinstance(raw.value, Mapping) and not raw.failure else {}
             if fields.get("document") is not None:
-                yield self._with_defaults(raw)
+                self._unused.clear()
+                yield raw._replace(value=self._options.with_document_defaults(fields))
                 continue
             source = _lone_image(fields)
             document = _PICTURE if source is None else self._document(str(number), raw, source)
@@ -93,19 +95,12 @@ class Pager:
             elif document.pages == 1 and not (document.is_pdf and (is_table or self._expects_documents)):
                 yield raw
             else:
-                was_split = is_table and _is_plainly_paged(fields.get("image"))
-                yield from self._split(raw, source, document, was_split, ids)
+                yield from self._split(raw, _file_id(raw, archived_names), source, document, is_table)
         self.close()
         self._has_seen_all = True
         if self._unused:
             what = "PDF" if "dpi" in self._unused else "PDF or multi-page TIFF"
             raise OptionError(f"--{min(self._unused)} has nothing to apply to: the input gives no {what}")
-
-    def _with_defaults(self, raw: RawRow) -> RawRow:
-        self._unused.clear()
-        defaults = {"pages": self._options.pages, "dpi": self._options.dpi}
-        wanted = {name: value for name, value in defaults.items() if raw.value.get(name) is None}
-        return raw._replace(value={**raw.value, **_given(wanted)})
 
     def _document(self, key: str, raw: RawRow, source: Any) -> _Document | Failure:
         """What the first pass over the input found, so that every pass gives the same rows."""
@@ -137,48 +132,36 @@ class Pager:
         return found if isinstance(source, bytes) else earlier or found  # bytes are not gone, but damaged
 
     def _may_have_pages(self, source: Any) -> bool:
-        """Told by its first bytes, except for a URL: see `FetchedRow` for those that do not say."""
+        """Told by its first bytes, but a URL by its name, or every picture would be downloaded twice."""
         if isinstance(source, bytes):
             return kind_of_content(source) in _PAGED_KINDS
         if is_remote(source):
             kind = media_kind(source)
-            return kind in _PAGED_KINDS or (kind is None and self._expects_documents)
+            is_suspect = self._expects_documents or _PDF_IN_URL.search(source) is not None
+            return kind in _PAGED_KINDS or (kind is None and is_suspect)
         with self._open(source) as opened:
             assert isinstance(opened, Encoded)
             with opened.open() as file:
                 return kind_of_content(file.read(HEAD_BYTES)) in _PAGED_KINDS
 
     def _split(
-        self, raw: RawRow, source: Any, document: _Document, was_split: bool, ids: _ArchivedIds
+        self, raw: RawRow, file_id: str, source: Any, document: _Document, is_table: bool
     ) -> Iterator[RawRow]:
-        """`was_split` is whether earlier releases gave this file's pages rows too."""
-        pages = choose_pages(self._options.pages, document.pages, clip=True)
-        if not pages:
+        indices = choose_pages(self._options.pages, document.pages, clip=True)
+        if not indices:
             cause = f"the file has {document.pages} page(s), and --pages names none of them"
             yield raw._replace(failure=Failure("invalid_request", cause))
-        name = own_id(raw.value) or raw.default_id
-        file_id = ids.of_file(raw) or name
-        stand_in, content = self._shared(source)
-        reading = _given({"document": stand_in, "dpi": self._options.dpi if document.is_pdf else None})
-        earlier = raw.released or ReleasedRow(name, lambda: raw.value)
-        raw = raw._replace(document=content)
-
-        def page_of(value: Mapping[str, Any], owner: str, page: int) -> dict[str, Any]:
-            own = {key: item for key, item in value.items() if key not in _image_fields(value) | {"id"}}
-            return {**own, **reading, "custom_id": f"{owner}#page={page + 1}", "pages": str(page + 1)}
-
-        def digested(page: int | None) -> Any:
-            value = earlier.value() if page is None else page_of(earlier.value(), earlier.id, page)
-            return [self._options.with_defaults(value), to_json(raw.kept)] if raw.kept else value
-
-        for page in pages:
-            released = None
-            earlier_id = ids.as_released(raw, f"{earlier.id}#page={page + 1}")
-            if was_split and (raw.released or file_id != name):
-                released = ReleasedRow(earlier_id, partial(digested, page))
-            elif page == 0 and not (was_split and document.is_pdf):  # one line stood for the whole file
-                released = ReleasedRow(earlier.id, partial(digested, None))
-            yield raw._replace(value=page_of(raw.value, file_id, page), released=released)
+        shared = {
+            name: cell for name, cell in raw.value.items() if name not in (_image_field(raw.value), "id")
+        }
+        shared["document"], content = self._shared(source)
+        if document.is_pdf and self._options.dpi is not None:
+            shared["dpi"] = self._options.dpi
+        for number in (index + 1 for index in indices):
+            value = {**shared, "custom_id": f"{file_id}#page={number}", "pages": str(number)}
+            yield raw._replace(
+                value=value, document=content, page=Page(raw, number, document.is_pdf, is_table)
+            )
 
     def _shared(self, source: Any) -> tuple[Any, bytes | None]:
         """What a page's row names as its document, and the file's bytes if that is only their hash.
@@ -196,34 +179,20 @@ class Pager:
         return source, None
 
 
-class _ArchivedIds:
-    """Tells apart the documents of one name in several archives."""
-
-    def __init__(self) -> None:
-        self._taken = DiskDict[bool]()
-
-    def of_file(self, raw: RawRow) -> str | None:
-        """`b.zip#report.pdf`, if an earlier archive had a `report.pdf`."""
-        is_taken = raw.spare_id and not own_id(raw.value) and not self._taken.add(raw.default_id, True)
-        return raw.spare_id if is_taken else None
-
-    def as_released(self, raw: RawRow, page_id: str) -> str:
-        """The id under which earlier releases wrote the page: that of a duplicate, if it was one."""
-        row_id, repeat = page_id, 0
-        while raw.spare_id and not self._taken.add(row_id, True):
-            repeat += 1
-            row_id = f"{page_id}#{raw.line}" if repeat == 1 else f"{page_id}#{raw.line}-{repeat}"
-        return row_id
+def _file_id(raw: RawRow, archived_names: DiskDict[bool]) -> str:
+    """What its pages' ids start with: `b.zip#report.pdf`, if an earlier archive had a `report.pdf`."""
+    if name := own_id(raw.value):
+        return name
+    return raw.spare_id if raw.spare_id and not archived_names.add(raw.default_id, True) else raw.default_id
 
 
-def _image_fields(fields: Mapping[str, Any]) -> set[str]:
-    return {"image"} if fields.get("image") is not None else {"images"}
+def _image_field(fields: Mapping[str, Any]) -> str:
+    return "image" if fields.get("image") is not None else "images"
 
 
 def _lone_image(fields: Mapping[str, Any]) -> Any:
     """The file that is a row's image, or the only one of its images. None for pixels."""
-    (name,) = _image_fields(fields)
-    source = fields.get(name)
+    source = fields.get(_image_field(fields))
     if isinstance(source, list | tuple) and len(source) == 1:
         (source,) = source
     source = file_source(source)
@@ -232,7 +201,3 @@ def _lone_image(fields: Mapping[str, Any]) -> Any:
 
 def _is_plainly_paged(source: Any) -> bool:
     return not isinstance(source, list | tuple) and media_kind(source) in _PAGED_KINDS
-
-
-def _given(fields: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in fields.items() if value is not None}

@@ -9,8 +9,8 @@ from typing import Any
 
 from mmproc.batch.rows.files import InputFile, open_text
 from mmproc.batch.rows.json_rows import read_json_rows
-from mmproc.batch.rows.kinds import is_relative_path, kind_of_content, kind_of_name, replace_sources
-from mmproc.batch.rows.row import RawRow, ReleasedCells, Unreadable
+from mmproc.batch.rows.kinds import kind_of_content, kind_of_name
+from mmproc.batch.rows.row import RawRow, Unreadable
 from mmproc.batch.rows.row_options import RowOptions
 from mmproc.batch.rows.tables.archives import archive_table
 from mmproc.batch.rows.tables.arrow import arrow_file_table, parquet_table
@@ -37,9 +37,9 @@ def file_reader(file: InputFile, options: RowOptions, limits: Limits) -> tuple[R
     """What reads the rows of a file that is the whole input, and whether it reads them as a table's."""
     table = _open_table(file, _kind_of(file), options, limits)
     if table is None:
-        return lambda: _placed(read_json_rows(file), file), False
+        return lambda: _from_file(read_json_rows(file), file), False
     rows = TableRows(table, options, file.label)
-    return lambda: _placed(rows.read(), file), True
+    return lambda: _from_file(rows.read(), file), True
 
 
 def shard_reader(
@@ -51,7 +51,7 @@ def shard_reader(
     if table is None:  # with no ids from their lines, its rows are numbered as any table's are
         table = records_table(lambda: (raw._replace(default_id="") for raw in read_json_rows(file)), True)
     rows = TableRows(_with_cells(table, partition, options), options, file.label, file.name)
-    return lambda: _placed(rows.read(), file)
+    return lambda: _from_file(rows.read(), file)
 
 
 def embeds_media(file: InputFile, options: RowOptions, limits: Limits) -> bool:
@@ -74,7 +74,11 @@ def _with_cells(table: Table, cells: Mapping[str, Any], options: RowOptions) -> 
 
     def read(columns: Sequence[str]) -> Iterator[TableRow]:
         for row in read_own([name for name in columns if name not in added]):
-            yield row._replace(cells={**row.cells, **added}) if isinstance(row.cells, Mapping) else row
+            if isinstance(row.cells, Mapping):
+                row = row._replace(
+                    cells={**row.cells, **added}, stored=row.stored and {**row.stored, **added}
+                )
+            yield row
 
     def type_of(name: str) -> Any:
         return own_type(name) if own_type and name not in added else None
@@ -114,22 +118,13 @@ def _open_table(file: InputFile, kind: str, options: RowOptions, limits: Limits)
     return records_table(partial(read_json_rows, file), repeatable=True) if options.reads_columns else None
 
 
-def _placed(rows: Iterator[RawRow], file: InputFile) -> Iterator[RawRow]:
+def _from_file(rows: Iterator[RawRow], file: InputFile) -> Iterator[RawRow]:
     """The rows, with their relative paths starting beside the file, for as long as it is unchanged."""
-
-    def beside(source: str) -> str:
-        return file.beside(source) if is_relative_path(source) else source
-
-    def place_released(cells: ReleasedCells) -> ReleasedCells:
-        return cells._replace(changed_fields=lambda: replace_sources(cells.changed_fields(), beside))
-
-    lies_in_base_dir = file.folder.is_local and "/" not in file.name
     for raw in rows:
         if file.folder.is_local:  # object storage refuses a read of an object that was replaced
             file.check_unchanged()
-        if lies_in_base_dir or isinstance(raw.value, Unreadable):
+        if file.lies_in_base_dir or isinstance(raw.value, Unreadable):
             yield raw
         else:
-            cells = raw.released_cells and place_released(raw.released_cells)
-            yield raw._replace(value=replace_sources(raw.value, beside), released_cells=cells)
+            yield raw._replace(value=file.with_paths_beside(raw.value), file=file)
     file.check_unchanged()

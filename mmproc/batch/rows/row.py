@@ -6,8 +6,8 @@ import io
 import json
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from blake3 import blake3
@@ -15,8 +15,17 @@ from PIL import Image
 
 from mmproc.protocols.openai.responses import Failure
 
+if TYPE_CHECKING:
+    from mmproc.batch.rows.files import InputFile
+    from mmproc.batch.rows.row_options import RowOptions
+    from mmproc.batch.rows.tables.rows import TableRows
+    from mmproc.batch.rows.tables.table import TableRow
+
+ID_FIELDS = ("custom_id", "id")
+_ID_IN_TEXT = re.compile(r'(?:"custom_id"|^\{\s*"id")\s*:\s*"([^"\\]+)"')
+
 Order = tuple[int, ...]
-"""Where a row stands among the others. Places sort into input order."""
+"""A key that sorts rows into input order: see `output/records.py`."""
 
 
 class Unreadable(NamedTuple):
@@ -26,30 +35,11 @@ class Unreadable(NamedTuple):
     cause: str
 
 
-class ReleasedRow(NamedTuple):
-    """How an earlier release read a row that now has another id or value, so that its outputs resume."""
-
-    id: str
-    value: Callable[[], Any]
-    older: ReleasedRow | None = None
-    """How the release before that one read it, if in yet another way."""
-
-
-class ReleasedCells(NamedTuple):
-    """What ae4778e made of a table's row. It is worked out only for a finished row whose digest differs."""
-
-    id: str | None
-    """None if it is the same."""
-    changed_fields: Callable[[], Mapping[str, Any]]
-    """Only those that differ, so that others keep their placed paths and pages. None for one it lacked."""
-    kept: Mapping[str, Any]
-
-
 class RawRow(NamedTuple):
-    """What a reader found at one place of the input, not yet checked."""
+    """What a reader found at one position of the input, not yet checked."""
 
     line: int
-    """Where it starts in a file, or else its place in the input. From 1."""
+    """Where it starts in a file, or else its position in the input. From 1."""
     default_id: str
     """Its id, unless it names its own."""
     value: Any
@@ -60,12 +50,27 @@ class RawRow(NamedTuple):
     """The cells that go into its result."""
     kept_schema: str | None = None
     """Their types, if the input states them: see `mmproc.batch.cells`."""
-    released: ReleasedRow | None = None
     spare_id: str | None = None
     """Stands in for `default_id` if another file of the input has taken that."""
-    released_cells: ReleasedCells | None = None
     document: bytes | None = None
     """A long file that its pages share. The value has only its hash."""
+    file: InputFile | None = None
+    """The file that it was read from, if its relative paths start beside that."""
+    table_row: tuple[TableRows, TableRow] | None = None
+    """The table and the cells that it was made of."""
+    page: Page | None = None
+
+
+class Page(NamedTuple):
+    """Which page of a document a row stands for."""
+
+    document: RawRow
+    """The row that named the whole file."""
+    number: int
+    """From 1."""
+    is_pdf: bool
+    is_in_table: bool
+    """Whether a table or a folder named the file, and not a JSON row."""
 
 
 class Row(NamedTuple):
@@ -77,25 +82,20 @@ class Row(NamedTuple):
     """Of the row's content, so that the same row saved in another way is still the same."""
     payload: bytes | Failure = b""
     """The pickled row, for a worker; or why there is none."""
-    place: Order = ()
+    order: Order = ()
     """Empty if its line says it."""
     carried: Mapping[str, Any] | None = None
     """Fields for its line of the output, ready for JSON: the kept cells and its `metadata`."""
     urls: Sequence[str] = ()
     """Its images and videos that have to be downloaded."""
-    released: ReleasedRow | None = None
+    origin: tuple[RawRow, RowOptions] | None = None
+    """What it was made of, for `released.py`. The ledger drops it."""
     document: bytes | None = None
     """As in `RawRow`."""
 
     def without_payload(self) -> Row:
         """All that is needed to write the row's result, which is small enough to keep meanwhile."""
-        return self._replace(payload=b"", urls=(), released=None, document=None)
-
-
-ID_FIELDS = ("custom_id", "id")
-_ID_IN_TEXT = re.compile(r'(?:"custom_id"|^\{\s*"id")\s*:\s*"([^"\\]+)"')
-# A cache file of `datasets`, and the metadata in a WebDataset.
-_RETIRED = re.compile(r"(^|/)cache-[^/]*\.arrow#|(^|#)__[^/]*__(/|$)")
+        return self._replace(payload=b"", urls=(), origin=None, document=None)
 
 
 def as_id(value: Any) -> str | None:
@@ -119,13 +119,11 @@ def own_id(value: Any) -> str | None:
     return None
 
 
-def is_retired(row_id: str) -> bool:
-    """Whether an earlier release made this row of a file that is no sample. An output may still hold it."""
-    return _RETIRED.search(row_id) is not None
-
-
 def digest_of(value: Any) -> str:
-    """16 hex digits that depend on content, but not on key order or on the process."""
+    """16 hex digits that depend on content, but not on key order or on the process.
+
+    Users' outputs hold these, so they must never change.
+    """
     return blake3(json.dumps(value, sort_keys=True, default=_as_json).encode()).hexdigest(8)
 
 

@@ -76,6 +76,12 @@ class RowOptions:
             row = {**row, "prompt": self.prompt}
         return row if self.system is None else _with_system(row, self.system)
 
+    def with_document_defaults(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        """A row that has a `document`, with the job's `pages` and `dpi` where it has none of its own."""
+        defaults = {"pages": self.pages, "dpi": self.dpi}
+        wanted = [name for name, value in defaults.items() if value is not None and row.get(name) is None]
+        return {**row, **{name: defaults[name] for name in wanted}}
+
 
 ROW_OPTIONS = tuple(option.name for option in fields(RowOptions))
 

@@ -1,4 +1,4 @@
-"""A job's open input, which gives each row a unique id, a digest and a place."""
+"""A job's open input, which gives each row a unique id, a digest and a position."""
 
 from __future__ import annotations
 
@@ -13,13 +13,11 @@ from typing import Any
 from mmproc.batch.cells import infer_schema, to_json
 from mmproc.batch.rows.files import InputFile
 from mmproc.batch.rows.kinds import TABLE_KINDS, kind_of_name, media_urls
-from mmproc.batch.rows.row import RawRow, ReleasedRow, Row, Unreadable, digest_of, own_id
+from mmproc.batch.rows.row import RawRow, Row, Unreadable, digest_of, own_id
 from mmproc.batch.rows.row_options import RowOptions
 from mmproc.batch.scratch import DiskDict
 from mmproc.processing.examples import MEDIA_FIELDS, without_empty_media
 from mmproc.protocols.openai.responses import Failure
-
-_MOST_RELEASED_REPEATS = 10_000  # version 0.1.0 took cubic time, so no output has more
 
 
 @dataclass
@@ -45,24 +43,16 @@ class RowSource:
         for raw in self.read():
             position = max(position + 1, raw.line)  # its line, unless several rows share one
             value = self.options.with_defaults(raw.value)
-            sent = _without_empty_media(value) if self.options.allow_text_only else value
-            without_media += _has_media_field(value) and not _has_media_field(sent)
+            sent = value
+            if self.options.allow_text_only:
+                sent = _without_empty_media(value)
+                without_media += _has_media_field(value) and not _has_media_field(sent)
             digest, payload, carried = _contents(raw, value, sent)
-            row_id, duplicate, released_id = ids.claim(raw)
+            row_id, duplicate = ids.claim(raw)
             if duplicate and not isinstance(payload, Failure):
                 payload = duplicate
-            released = self._released(raw, row_id, released_id)
-            yield Row(
-                row_id,
-                raw.line,
-                digest,
-                payload,
-                (position,),
-                carried,
-                media_urls(value),
-                released,
-                raw.document,
-            )
+            urls, origin = media_urls(value), (raw, self.options)
+            yield Row(row_id, raw.line, digest, payload, (position,), carried, urls, origin, raw.document)
         self.without_media = without_media
 
     def would_read(self, path: Path) -> bool:
@@ -80,26 +70,6 @@ class RowSource:
         for file in self.files:
             file.check_unchanged()
 
-    def _released(self, raw: RawRow, row_id: str, released_id: str | None) -> ReleasedRow | None:
-        """Its value is what the earlier release took the row's digest of."""
-        older = None
-        if released_id is not None:
-            older = ReleasedRow(released_id, lambda: self.options.with_defaults(raw.value))
-        elif released := raw.released:
-            older = ReleasedRow(released.id, lambda: self.options.with_defaults(released.value()))
-        cells = raw.released_cells
-        if cells is None:
-            return older
-
-        def digested() -> Any:
-            changed = cells.changed_fields()
-            value = {name: cell for name, cell in raw.value.items() if name not in changed}
-            value |= {name: cell for name, cell in changed.items() if cell is not None}
-            row = self.options.with_defaults(value)
-            return [row, to_json(cells.kept)] if cells.kept else row
-
-        return ReleasedRow(cells.id or (older.id if older else row_id), digested, older)
-
 
 class _UniqueIds:
     """A repeated id becomes `ID#LINE`, and more repeats on that line `ID#LINE-2`, `ID#LINE-3` and so on."""
@@ -110,13 +80,13 @@ class _UniqueIds:
         self._line = 0
         self._repeats_on_line = Counter[str]()
 
-    def claim(self, raw: RawRow) -> tuple[str, Failure | None, str | None]:
-        """The row's id; its failure if that is a repeat; and version 0.1.0's spelling, where it differs."""
+    def claim(self, raw: RawRow) -> tuple[str, Failure | None]:
+        """The row's id, and its failure if that is a repeat."""
         wanted = self._wanted(raw)
         if self._line_by_id.add(wanted, raw.line):
-            return wanted, None, None
+            return wanted, None
         if wanted == raw.default_id and raw.spare_id and self._line_by_id.add(raw.spare_id, raw.line):
-            return raw.spare_id, None, None
+            return raw.spare_id, None
 
         if raw.line != self._line:
             self._line = raw.line
@@ -128,8 +98,7 @@ class _UniqueIds:
             if self._line_by_id.add(row_id, raw.line):
                 break
         message = f"the id {wanted!r} is already on line {self._line_by_id.get(wanted)}"
-        released_id = wanted + f"#{raw.line}" * repeat if 1 < repeat <= _MOST_RELEASED_REPEATS else None
-        return row_id, Failure("duplicate_id", message), released_id
+        return row_id, Failure("duplicate_id", message)
 
     def _wanted(self, raw: RawRow) -> str:
         given_id, default_id = own_id(raw.value), raw.default_id

@@ -132,30 +132,17 @@ class _Sample:
         """Beside `img.v1.png`, the column `txt` is `img.v1.txt`, or else the sample's `img.txt`."""
         files = self._by_column | (self._by_stem[media.stem] if media else {})
         cells: dict[str, Any] = {_KEY: self._key} | dict.fromkeys(files)
-        failure = released = None
+        failure = stored = None
         try:
             if media and {_MEDIA, "video"}.intersection(self._wanted):
                 cell = media.source or {"bytes": media.read(), "path": media.name}
                 cells |= {_MEDIA: cell, "video": cell}
-            if self._wanted and not any(member.source for member in files.values()):
-                released = cells | self._as_released(files)
+            if not (media and media.source):
+                stored = cells | self._by_column
             cells = self._cells(files, cells)
         except _ROW_ERRORS as error:
             failure = Failure.of(error)
-        differs = released and any(released.get(name) != cells.get(name) for name in self._wanted)
-        return TableRow(line, cells, failure, row_id, released=released if differs else None)
-
-    def _as_released(self, files: Mapping[str, Member]) -> dict[str, Any]:
-        """Earlier releases took all text for UTF-8, and found a file only by its whole ending."""
-        cells: dict[str, Any] = {}
-        for name in {*self._wanted, "json"}.intersection(files):
-            member = self._by_column.get(name)
-            with suppress(*_ROW_ERRORS):
-                cells[name] = content = member.read() if member else None
-                if member and content is not None and member.extension in TEXT_EXTENSIONS:
-                    cells[name] = _parsed(member, content.decode("utf-8-sig", errors="replace").strip())
-        fields = cells["json"] if isinstance(cells.get("json"), dict) else {}
-        return {name: cell for name, cell in fields.items() if name not in (_KEY, _MEDIA, "video")} | cells
+        return TableRow(line, cells, failure, row_id, stored=stored)
 
     def _cells(self, files: Mapping[str, Member], given: dict[str, Any]) -> dict[str, Any]:
         """A column for each file's ending, each field of the `.json` file, and the folder's name."""
@@ -182,10 +169,10 @@ class _Sample:
             raise RequestError(f"{member.name} is not UTF-8 text; save it as UTF-8") from None
         if "\0" in text:
             raise RequestError(f"{member.name} is damaged, or is not text")
-        return _parsed(member, text)
+        return parsed_text(member, text)
 
 
-def _parsed(member: Member, text: str) -> Any:
+def parsed_text(member: Member, text: str) -> Any:
     if member.extension in ("cls", "json"):
         with suppress(ValueError, RecursionError):
             return json.loads(text)

@@ -58,7 +58,11 @@ def _labelled_table(dataset: Any) -> Table | None:
     if not decode:
         return None
     table = records_table(lambda: (RawRow(n, str(n), row) for n, row in enumerate(dataset, 1)), False)
-    return replace(table, read=lambda columns: (decoded_row(row, decode) for row in table.read(columns)))
+
+    def read(columns: Sequence[str]) -> Iterator[TableRow]:
+        return (decoded_row(row, decode) for row in table.read(columns))
+
+    return replace(table, read=read, decoded=tuple(decode))
 
 
 def _frame_table(frame: Any) -> Table:
@@ -82,7 +86,7 @@ def _frame_table(frame: Any) -> Table:
         for line, (_, *values) in enumerate(chosen.itertuples(name=None), 1):
             cells = dict(zip(columns, map(plain, values), strict=True))
             shown = {name: cells[name].date().isoformat() for name in days if cells[name] is not None}
-            yield TableRow(line, cells, shown=shown, released=cells if shown else None)
+            yield TableRow(line, cells, shown=shown)
 
     def type_of(name: str) -> Any:
         pa = import_arrow()

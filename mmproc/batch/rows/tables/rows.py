@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 from mmproc.batch.cells import encode_schema, to_json
 from mmproc.batch.rows.kinds import field_for, media_kind
 from mmproc.batch.rows.requests import request_fields
-from mmproc.batch.rows.row import RawRow, ReleasedCells, ReleasedRow, as_id, digest_of, own_id
+from mmproc.batch.rows.row import RawRow, as_id
 from mmproc.batch.rows.row_options import QUESTION_FIELDS, TEMPLATE_FIELD, RowOptions
 from mmproc.batch.rows.tables.table import Table, TableRow, choose_columns, name_one, plain_name
 from mmproc.errors import MMProcError, RequestError, SourceError, located
@@ -28,9 +28,10 @@ from mmproc.processing.examples import (
     seconds,
     spells_messages,
 )
-from mmproc.processing.spellings import as_list, holds_objects, plain_data
+from mmproc.processing.spellings import holds_objects, plain_data
 from mmproc.protocols.openai.responses import Failure
 
+_TAG = re.compile(f"<({'|'.join(sorted(set(MEDIA_FIELDS.values()) - {'document'}))})>")
 _WINDOWS_ROOT = re.compile(r"[a-zA-Z]:[\\/]|\\\\")
 
 
@@ -39,56 +40,57 @@ class TableRows:
 
     def __init__(self, table: Table, options: RowOptions, label: str, file_name: str | None = None) -> None:
         with located(label):
-            self._columns = choose_columns(table, options)
-        self._read = table.read  # and not the table, whose sample may be large
-        self._holds_requests = table.holds_requests
-        self._as_released = table.as_released
+            self.columns = choose_columns(table, options)
+        self.table = replace(table, sample=())  # which may be large
         self._options = options
         self._file_name = file_name
-        self._id_prefix = "row-" if self._columns.id else ""  # a bare number may be another row's id
+        self._id_prefix = "row-" if self.columns.id else ""  # a bare number may be another row's id
         if file_name:
             self._id_prefix = f"{file_name}#row="
-        types = {name: table.type_of(column) for name, column in self._columns.kept.items() if table.type_of}
+        types = {name: table.type_of(column) for name, column in self.columns.kept.items() if table.type_of}
         self._kept_schema = encode_schema({name: kind for name, kind in types.items() if kind is not None})
 
     def read(self) -> Iterator[RawRow]:
-        for index, row in enumerate(self._read(self._columns.used)):
-            default_id = row.default_id or f"{self._id_prefix}{index + 1}"
+        numbers = itertools.count(1)
+        for row in self.table.read(self.columns.used):
+            default_id = row.default_id or f"{self._id_prefix}{next(numbers)}"
             if not isinstance(row.cells, Mapping):
                 yield RawRow(row.line, default_id, row.cells)
                 continue
             value, failure = self._request(row)
-            kept = {name: row.cells.get(column) for name, column in self._columns.kept.items()}
-            released = None
-            if self._as_released:
-                released = ReleasedRow(own_id(value) or default_id, partial(self._as_released, index))
+            kept = {name: row.cells.get(column) for name, column in self.columns.kept.items()}
             spare_id = f"{self._file_name}#{row.default_id}" if self._file_name and row.default_id else None
-            raw = RawRow(row.line, default_id, value, failure, kept, self._kept_schema, released, spare_id)
-            yield raw._replace(released_cells=self._released_cells(row, value))
+            schema, source = self._kept_schema, (self, row)
+            yield RawRow(row.line, default_id, value, failure, kept, schema, spare_id, table_row=source)
 
-    def _own_fields(self, cells: Mapping[str, Any]) -> dict[str, Any]:
+    def own_fields(self, cells: Mapping[str, Any]) -> dict[str, Any]:
         """What a JSON row spells itself, and no column replaces."""
-        if not self._holds_requests:
+        if not self.table.holds_requests:
             return {}
-        replaced = [*self._columns.media, *MEDIA_FIELDS] if self._columns.media else []
+        replaced = [*self.columns.media, *MEDIA_FIELDS] if self.columns.media else []
         if cells.get("document") is None:  # so these are columns of the user's own
             replaced += OPTION_FIELDS
-        if self._columns.id is not None:
+        if self.columns.id is not None:
             replaced.append("id")
         return {name: cell for name, cell in request_fields(cells).items() if name not in replaced}
 
     def _request(self, row: TableRow) -> tuple[dict[str, Any], Failure | None]:
         """The row as a JSON row would spell it, as far as it could be made."""
-        cells, columns = {**row.cells, **(row.shown or {})}, self._columns
-        value = self._own_fields(cells)
+        cells, columns = {**row.cells, **row.shown} if row.shown else row.cells, self.columns
+        value = self.own_fields(cells)
         try:
             if columns.id is not None:
-                value["custom_id"] = _id(cells.get(columns.id))
+                value["custom_id"] = id_in(cells.get(columns.id))
             if row.failure:
                 return value, row.failure
             value |= self._question(cells, value)
-            value |= self._media({**row.cells, **(row.media or {})}, value)
-            value |= self._times(cells, value)
+            value |= self._media({**row.cells, **row.media} if row.media else row.cells, value)
+            if (template := self._options.prompt_template) and _could_pass_for_markup(
+                template, value["prompt"]
+            ):
+                value["prompt"] = self._as_messages(template, cells, value)
+            if columns.times:
+                value |= self._times(cells, value)
             if columns.suspects and not self._options.allow_text_only and not self._media_kinds(value):
                 raise RequestError(f"the row has no media: {name_one(columns.suspects)}; {ALLOW_TEXT_ONLY}")
         except MMProcError as error:
@@ -98,12 +100,12 @@ class TableRows:
     def _question(self, cells: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
         """The row's own question and what goes with it. `given` has what a JSON row spells itself."""
         if self._options.prompt_template is not None:
-            return {"prompt": self._filled_template(cells)}
-        request = self._columns.request
+            return {"prompt": self.filled(self._options.prompt_template, cells)}
+        request = self.columns.request
         if not request:
             return {}
         question = next(iter(request.values()))
-        if is_empty(cells.get(question)) and self._options.prompt is None and not self._holds_requests:
+        if is_empty(cells.get(question)) and self._options.prompt is None and not self.table.holds_requests:
             raise RequestError(f"the cell in the column {question!r} is empty")
         return {
             field: _request_cell(field, cells[column])
@@ -111,40 +113,54 @@ class TableRows:
             if field not in given and not is_empty(cells.get(column))
         }
 
-    def _filled_template(self, cells: Mapping[str, Any]) -> str:
+    def filled(self, template: str, cells: Mapping[str, Any]) -> str:
         def fill(match: re.Match[str]) -> str:
-            return match[0][0] if match[1] is None else _as_text(cells.get(self._columns.template[match[1]]))
+            return match[0][0] if match[1] is None else as_text(cells.get(self.columns.template[match[1]]))
 
-        return TEMPLATE_FIELD.sub(fill, self._options.prompt_template or "")
+        return TEMPLATE_FIELD.sub(fill, template)
+
+    def _as_messages(self, template: str, cells: Mapping[str, Any], value: Mapping[str, Any]) -> list[Any]:
+        """The prompt with a bare part for each item, beside which a tag that came from a cell is text."""
+        pieces = _TAG.split(template)  # text, a tag's name, text, ...
+        media = {name: cell for name, cell in value.items() if name in MEDIA_FIELDS and cell is not None}
+        parts = read_example({**media, "prompt": "?"}).messages[0]["content"][:-1]
+        slots = ["image" if part["type"] == "document" else part["type"] for part in parts]
+        content = [{"type": slot} for slot in slots if slot not in pieces[1::2]]
+        for index, piece in enumerate(pieces):
+            if index % 2:
+                content.append({"type": piece} if piece in slots else {"type": "text", "text": f"<{piece}>"})
+            elif text := self.filled(piece, cells):
+                content.append({"type": "text", "text": text})
+        return [{"role": "user", "content": content}]
 
     def _media(self, cells: Mapping[str, Any], value: Mapping[str, Any]) -> dict[str, Any]:
         """The row's media fields. Empty ones are there only if all are, for the row's reader to judge."""
         fields: dict[str, Any] = {}
         previous = None
-        for column, field in self._columns.media.items():
+        for column, field in self.columns.media.items():
             cell = listed_sources(cells.get(column))
             if is_empty(cell) or cell is previous:  # an archive offers one file under two names
                 continue
             previous = cell
-            more = _media_field(column, cell, field)
+            more = media_field(column, cell, field)
             if twice := fields.keys() & more.keys():
                 raise RequestError(
-                    f"two columns hold the row's {min(twice)}: {name_one([*self._columns.media])}"
+                    f"two columns hold the row's {min(twice)}: {name_one([*self.columns.media])}"
                 )
             fields |= more
-        if fields or not self._columns.media:
+        if fields or not self.columns.media:
             return fields
         has_messages = any(
             holds_objects(value.get(name)) or name == "body" for name in value.keys() & QUESTION_FIELDS
         )
         if not has_messages and not self._options.allow_text_only:
-            column = next(iter(self._columns.media))
+            column = next(iter(self.columns.media))
             raise SourceError(f"the cell in the column {column!r} is empty; {ALLOW_TEXT_ONLY}")
-        return {field or "image": None for field in self._columns.media.values()}
+        return {field or "image": None for field in self.columns.media.values()}
 
     def _times(self, cells: Mapping[str, Any], value: Mapping[str, Any]) -> dict[str, Any]:
         """Beside no video, a column such as `start_time` is one of the user's own."""
-        times = {field: cells.get(column) for field, column in self._columns.times.items()}
+        times = {field: cells.get(column) for field, column in self.columns.times.items()}
         times = {field: cell for field, cell in times.items() if not is_empty(cell)}
         if not times or "video" not in self._media_kinds(value):
             return {}
@@ -155,55 +171,24 @@ class TableRows:
         body = row.get("body")
         return read_example({**row, **body} if isinstance(body, Mapping) else row).media_kinds
 
-    def _released_cells(self, row: TableRow, value: Mapping[str, Any]) -> ReleasedCells:
-        cells, columns = row.released or row.cells, self._columns
-        old_id = None
-        if columns.id is not None and (row.released or row.shown):
-            with suppress(RequestError):
-                old_id = _id(cells.get(columns.id))
 
-        def changed_fields() -> dict[str, Any]:
-            old = self._released_request(cells)
-            differing = {
-                name: cell for name, cell in old.items() if digest_of(cell) != digest_of(value.get(name))
-            }
-            return dict.fromkeys(value.keys() - old.keys()) | differing
-
-        kept = {name: cells.get(column) for name, column in columns.kept.items()}
-        return ReleasedCells(None if old_id == value.get("custom_id") else old_id, changed_fields, kept)
-
-    def _released_request(self, cells: Mapping[str, Any]) -> dict[str, Any]:
-        """The row as ae4778e spelt it, up to its first fault. Users' outputs hold digests of this."""
-        columns, value = self._columns, self._own_fields(cells)
-        with suppress(MMProcError, ValueError, RecursionError):
-            if columns.id is not None:
-                value["custom_id"] = _id(cells.get(columns.id))
-            if self._options.prompt_template is not None:
-                value["prompt"] = self._filled_template(cells)
-            for field, column in columns.released_request.items():
-                if not is_empty(cell := cells.get(column)):
-                    value[field] = cell if field == "messages" else _as_text(cell)
-                elif field != "system":
-                    return value
-            if columns.released_request and isinstance(value.get("messages"), str):
-                value["messages"] = json.loads(value.pop("messages"))
-            for column, kind in columns.released_media.items():
-                if is_empty(cell := cells.get(column)):
-                    return value
-                value |= _media_field("", as_list(cell) if holds_objects(cell) else cell, kind)
-        return value
+def _could_pass_for_markup(template: str, prompt: str) -> bool:
+    """Whether the cells gave the filled template a tag such as `<image>`, or made it spell messages."""
+    if template.lstrip().startswith("[{{"):  # the template itself spells messages
+        return False
+    return spells_messages(prompt) or ("<" in prompt and _TAG.findall(prompt) != _TAG.findall(template))
 
 
-def _id(cell: Any) -> str | None:
-    return as_id(cell) or _as_text(cell) or None
+def id_in(cell: Any) -> str | None:
+    return as_id(cell) or as_text(cell) or None
 
 
 def _request_cell(field: str, cell: Any) -> Any:
-    """Nested data is decoded here, where the paths in it are still to be placed beside the table."""
+    """Nested data is decoded here, where the paths in it can still be made to start beside the table."""
     if field == "add_generation_prompt":
         return decoded(field, cell.lower() if isinstance(cell, str) else plain_data(cell))
     if field in ("prompt", "completion", "system") and not (spells_messages(cell) or _is_messages(cell)):
-        return _as_text(cell)
+        return as_text(cell)
     return decoded(field, cell)
 
 
@@ -211,7 +196,7 @@ def _is_messages(cell: Any) -> bool:
     return isinstance(cell, Mapping) or (holds_objects(cell) and isinstance(cell[0], Mapping))
 
 
-def _as_text(cell: Any) -> str:
+def as_text(cell: Any) -> str:
     try:
         value = to_json(cell)
     except TypeError as error:
@@ -221,7 +206,7 @@ def _as_text(cell: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def _media_field(column: str, cell: Any, field: str | None) -> dict[str, Any]:
+def media_field(column: str, cell: Any, field: str | None) -> dict[str, Any]:
     """A media cell as a field of a row. A list under `video` is one clip's frames, unless it holds videos."""
     kind = media_kind(cell)
     if not isinstance(cell, list):

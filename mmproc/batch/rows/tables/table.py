@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import date, time, timedelta
 from numbers import Number
@@ -29,6 +29,12 @@ from mmproc.protocols.openai.responses import Failure
 
 SAMPLE_ROWS = 20
 
+_MEDIA_NAME = re.compile(r"(image|img|photo|picture|video)s?(_?(path|url|uri|file|bytes|data))?(_?\d+)?")
+_VAGUE_MEDIA_NAME = re.compile(r"(file_?)?(path|url|uri)|file(_?name)?|media|scan|document|pdf")
+_URL = re.compile(r"\s*[a-z][a-z0-9+.-]*://\S+\s*", re.IGNORECASE)
+_BESIDE_A_QUESTION = ("system", "completion", "add_generation_prompt", *CALL_FIELDS)
+_TIMES = ("start_time", "end_time")
+
 
 class TableRow(NamedTuple):
     """A row's cells by column. A missing cell is an empty one."""
@@ -43,8 +49,8 @@ class TableRow(NamedTuple):
     """The text of the cells that are shown otherwise than they are stored: 25% for 0.25."""
     media: Mapping[str, Any] | None = None
     """What cells stand for in a column of media: a link's target, or a picture that lies on the cell."""
-    released: Mapping[str, Any] | None = None
-    """All its cells as earlier releases read them, if that may differ, so that their outputs still resume."""
+    stored: Mapping[str, Any] | None = None
+    """Its cells as the file holds them, if those may differ: a label's number, or an archive's `Member`."""
 
 
 @dataclass(frozen=True)
@@ -60,15 +66,10 @@ class Table:
     """Gives a column's Arrow type, or None where it has none."""
     holds_requests: bool = False
     """Whether its rows are JSON rows, whose request fields count beside the columns that options name."""
-    as_released: Callable[[int], Any] | None = None
-    """Gives the row that version 0.1.0 read at an index, if it took this kind of table."""
-
-
-_MEDIA_NAME = re.compile(r"(image|img|photo|picture|video)s?(_?(path|url|uri|file|bytes|data))?(_?\d+)?")
-_VAGUE_MEDIA_NAME = re.compile(r"(file_?)?(path|url|uri)|file(_?name)?|media|scan|document|pdf")
-_URL = re.compile(r"\s*[a-z][a-z0-9+.-]*://\S+\s*", re.IGNORECASE)
-_BESIDE_A_QUESTION = ("system", "completion", "add_generation_prompt", *CALL_FIELDS)
-_TIMES = ("start_time", "end_time")
+    decoded: Collection[str] = ()
+    """The columns whose class labels or JSON are given as the values that they stand for."""
+    item_at: Callable[[int], Any] | None = None
+    """Gives the row at an index as the table's own library makes it."""
 
 
 @dataclass(frozen=True)
@@ -84,9 +85,8 @@ class Columns:
     """By field: the columns that say which part of a video to read."""
     suspects: Sequence[str]
     """Columns that may hold media, but are not read. Messages with no media of their own need a decision."""
-    released_media: Mapping[str, str | None]
-    released_request: Mapping[str, str]
-    """The same two as ae4778e chose them, for the digests of the rows that it finished."""
+    likeliest_media: Mapping[str, str | None] | None
+    """Beside a column of messages: the one column, if any, that looks most like media. As in `media`."""
     kept: Mapping[str, str]
     """By the names that the user gave, as is `template`."""
     template: Mapping[str, str]
@@ -96,7 +96,7 @@ class Columns:
         roles = (self.request, self.times, self.kept, self.template)
         names = [
             *self.media,
-            *self.released_media,
+            *(self.likeliest_media or ()),
             self.id,
             *(name for role in roles for name in role.values()),
         ]
@@ -128,8 +128,7 @@ def choose_columns(table: Table, options: RowOptions) -> Columns:
     template = {name: _require(names, name, advice) for name in options.template_columns}
     request = _request_columns(table, options)
     question = next(iter(request), None)
-    released_request = _released_request(request, table, options)
-    released_media = media
+    likeliest = None
 
     taken = {id_column, *request.values()}
     suspects: list[str] = []
@@ -138,10 +137,9 @@ def choose_columns(table: Table, options: RowOptions) -> Columns:
     elif question in ("messages", "conversations") or _holds_messages(table, request.get("prompt")):
         media = _standard_media_columns(table)
         suspects = [] if media else suspect_columns(table, taken)
-        if "messages" not in released_request and not (table.holds_requests and question == "messages"):
-            released_media = _by_name(_candidates(table, taken)[:1])
+        likeliest = _by_name(_candidates(table, taken)[:1])
     else:
-        media = released_media = _obvious_media_columns(table, taken)
+        media = _obvious_media_columns(table, taken)
         if (
             not media
             and not options.allow_text_only
@@ -151,9 +149,7 @@ def choose_columns(table: Table, options: RowOptions) -> Columns:
 
     may_have_video = question is not None or table.holds_requests or set(media.values()) - {"image"}
     times = _columns_for(names, _TIMES) if may_have_video else {}
-    return Columns(
-        media, id_column, request, times, suspects, released_media, released_request, kept, template
-    )
+    return Columns(media, id_column, request, times, suspects, likeliest, kept, template)
 
 
 def name_one(names: Sequence[str]) -> str:
@@ -175,13 +171,6 @@ def _request_columns(table: Table, options: RowOptions) -> dict[str, str]:
             f"give --prompt or --prompt-template: there is no 'prompt' column, only {_listed(table.names)}"
         )
     return {}
-
-
-def _released_request(request: Mapping[str, str], table: Table, options: RowOptions) -> dict[str, str]:
-    if table.holds_requests or options.prompt is not None:
-        return {}
-    fields = ("prompt", "system") if "prompt" in request else ("messages",)
-    return {field: request[field] for field in fields if field in request}
 
 
 def _columns_for(names: Sequence[str], fields: Sequence[str]) -> dict[str, str]:

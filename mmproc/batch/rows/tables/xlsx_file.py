@@ -39,7 +39,7 @@ def xlsx_table(file: InputFile, options: RowOptions) -> Table:
         for sheet in sheets:
             for number, row in enumerate(sheet.read(workbook[sheet.title], archive, columns), 1):
                 if sheet is not sheets[0]:
-                    row = row._replace(default_id=f"{sheet.title}#row={number}", released=None)
+                    row = row._replace(default_id=f"{sheet.title}#row={number}", stored=None)
                 if options.hidden != "skip" or row.line not in sheet.layout.hidden_rows:
                     yield row
 

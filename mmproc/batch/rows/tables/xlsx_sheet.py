@@ -1,5 +1,6 @@
 """One sheet of a workbook: its layout, and its rows with each cell as the sheet shows it.
 
+The layout is its merged and hidden cells, links, formulas and pictures.
 openpyxl gives these only when it holds the whole workbook in memory, so they are read here from the XML.
 """
 
@@ -30,7 +31,13 @@ _RELATION = "{http://schemas.openxmlformats.org/officeDocument/2006/relationship
 _LAST_ROW = 2**20
 _EMU_PER_POINT = 12_700
 _USUAL_ROW_POINTS = 15.0
-LINK_FORMULA = re.compile(r"\s*(?:HYPERLINK|(?:_xlfn\.)?IMAGE)\(", re.I)
+_LINK_FORMULA = re.compile(r"\s*(?:HYPERLINK|(?:_xlfn\.)?IMAGE)\(", re.I)
+PICTURE_IN_CELL = "is a picture placed in the cell, which cannot be read; in Excel, choose 'Place over Cells'"
+_UNSAVED = "is a formula with no saved value; open the workbook in a spreadsheet program and save it"
+_LEADING_ZEROS = re.compile("00+")  # the number format that shows 7 as 007
+_PADDED = re.compile(r"0\d+")
+_TERM = re.compile(r'\s*(?:"((?:[^"]|"")*)"|\$?([A-Z]{1,3})\$?(\d+))\s*([&,)])')
+_ON_WINDOWS = re.compile(r"(file:/*)?([a-zA-Z]:[\\/].*|\\\\.*)")
 
 
 class Picture(NamedTuple):
@@ -121,7 +128,7 @@ def _note_cells(
         name = cell.get("r") or f"{get_column_letter(index)}{line}"
         position = coordinate_to_tuple(name)
         text, group = ("", None) if formula is None else (formula.text or "", formula.get("si"))
-        if LINK_FORMULA.match(text):
+        if _LINK_FORMULA.match(text):
             layout.link_formulas[position] = text
             if group is not None:
                 shared[group] = Translator(f"={text}", name)
@@ -166,14 +173,6 @@ def _relations(archive: ZipFile, part: str) -> dict[str, str]:
             target = unquote(target)
         targets[relation.get("Id", "")] = target
     return targets
-
-
-PICTURE_IN_CELL = "is a picture placed in the cell, which cannot be read; in Excel, choose 'Place over Cells'"
-_UNSAVED = "is a formula with no saved value; open the workbook in a spreadsheet program and save it"
-_LEADING_ZEROS = re.compile("00+")  # the number format that shows 7 as 007
-_PADDED = re.compile(r"0\d+")
-_TERM = re.compile(r'\s*(?:"((?:[^"]|"")*)"|\$?([A-Z]{1,3})\$?(\d+))\s*([&,)])')
-_ON_WINDOWS = re.compile(r"(file:/*)?([a-zA-Z]:[\\/].*|\\\\.*)")
 
 
 class _Cell(NamedTuple):
@@ -225,8 +224,8 @@ class Sheet:
         merged: dict[int, tuple[int, _Cell]] = {}  # by column: the range's last row, and its cell
         for line, stored in _openpyxl_rows(worksheet, max(beyond, default=0)):
             values = [cleaned(_stored_value(cell)) for cell in stored]
-            is_empty = line not in beyond and all(value is None for value in values)
-            if line <= self.header.line or is_empty or self._is_header(values):
+            has_values = any(value is not None for value in values)
+            if line <= self.header.line or not (has_values or line in beyond) or self._is_header(values):
                 continue
             row = {
                 column: self._cell(stored, (line, column), archive) for column in self._sources(line, used)
@@ -249,9 +248,10 @@ class Sheet:
                 line,
                 {name: cell.value for name, cell in cells.items()},
                 next((Failure("invalid_request", fault) for fault in faults), None),
+                default_id=None if has_values else f"line-{line}",  # only rows with values are numbered
                 shown={name: cell.shown for name, cell in cells.items() if cell.shown is not None},
                 media={name: cell.media for name, cell in cells.items() if cell.media is not None},
-                released=dict(zip(self.names, values, strict=False)),
+                stored=dict(zip(self.names, values, strict=False)),
             )
 
     def _is_header(self, values: list[Any]) -> bool:
@@ -289,7 +289,7 @@ class Sheet:
         from openpyxl.utils import column_index_from_string
 
         formula = self.layout.link_formulas[position]
-        start = LINK_FORMULA.match(formula)
+        start = _LINK_FORMULA.match(formula)
         arguments, text, end = [], "", start.end() if start else 0
         while term := _TERM.match(formula, end):
             quoted, letters, line, after = term.groups()
