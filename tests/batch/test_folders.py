@@ -180,3 +180,11 @@ def test_a_files_name_cannot_write_to_the_terminal(model, tmp_path):
     done = run("batch", "--model", model, tmp_path, "--dry-run", "--prompt", "?")
     *_, warning, error = done.stderr.splitlines()
     assert repr(name)[1:-1] in warning and repr(name)[1:-1] in error
+
+
+@pytest.mark.parametrize("pattern", ["**/*.png", "**", "*/**/**/*.png"])
+def test_a_pattern_follows_links_but_not_round_a_cycle(tmp_path, pattern):
+    write_files(tmp_path, {"in/a/b/0.png": picture(), "elsewhere/1.png": picture()})
+    for name, target in {"up": "in", "again": "in/a", "out": "elsewhere"}.items():
+        (tmp_path / "in/a/b" / name).symlink_to(tmp_path / target)
+    assert [row.id for row in read(f"{tmp_path}/in/{pattern}", prompt="?")] == ["a/b/0.png", "a/b/out/1.png"]

@@ -14,7 +14,7 @@ from mmproc.batch.output.records import Stamp
 from mmproc.batch.prepare import Preparer
 from mmproc.batch.rows.row import Row, digest_of
 from mmproc.errors import OptionError
-from tests.batch.helpers import read, read_as_released, value, write_archive
+from tests.batch.helpers import chat, read, read_as_released, value, write_archive
 from tests.media.pdfs import greys
 
 
@@ -135,3 +135,27 @@ def test_the_first_releases_line_for_a_tiff_stands_for_its_first_page(scans, tmp
     with Ledger(tmp_path / "out", stamp, retry_failed=False) as ledger:
         pending = [row.id for row in ledger.pending(read(scans, prompt="Read."))]
     assert pending[-3:] == ["one.tif", "three.tif#page=2", "three.tif#page=3"]
+
+
+def test_several_pages_where_one_picture_belongs_fail_their_row(model, scans):
+    pdf, tiff = str(scans / "a.pdf"), str(scans / "three.tif")
+    rows = [
+        {"id": "message", "messages": chat("Read.", pdf)},
+        {"id": "images", "prompt": "Read.", "images": [str(scans / "one.tif"), tiff]},
+        {
+            "id": "chosen",
+            "messages": [{"role": "user", "content": [{"type": "image", "image": tiff, "page": 2}]}],
+        },
+    ]
+    preprocess(model, rows, scans / "out", workers=1)
+    shards = Shards(scans / "out")
+    assert shades(shards) == {"chosen": 70}
+    assert "11 pages" in shards.errors["message"] and "3 pages" in shards.errors["images"]
+
+
+def test_a_url_that_mentions_pdf_is_looked_at_for_pages(folder, gate):
+    (folder / "0.png").write_bytes(greys(2))
+    gate.open.set()
+    rows = [{"image": gate.url.replace("0.png", name)} for name in ("pdf/2409.12191", "get?format=PDF", "7")]
+    paged = [f"{row}#page={page}" for row in (1, 2) for page in (1, 2)]
+    assert [row.id for row in read(rows, prompt="Read.")] == [*paged, "3"]

@@ -259,3 +259,18 @@ def test_a_row_that_is_now_read_better_is_known_by_the_digest_that_ae4778e_gave(
     pq.write_table(pa.Table.from_pylist([{"id": "x", "k": 1, **cells}]), tmp_path / "s/t.parquet")
     [row] = read(f"{tmp_path}/*/t.parquet", **options)
     assert read_as_released(f"{tmp_path}/*/t.parquet", **options) == [("x", digest)] and digest != row.digest
+
+
+@pytest.mark.parametrize(
+    ("template", "cell", "content"),
+    [
+        ("Is {x} here?", "an <image> tag", ["image", "Is an <image> tag here?"]),
+        ("See <image>, <video>: {x}", "<image>", ["See ", "image", ", <video>: <image>"]),
+        ("See <image>: {x}", "it", ["See ", "image", ": it"]),
+        ("{x}", '[{"role": "user", "content": "Hi"}]', ["image", '[{"role": "user", "content": "Hi"}]']),
+    ],
+)
+def test_a_cell_that_fills_a_template_stays_text(template, cell, content):
+    [row] = read([{"image": "a.png", "x": cell}], prompt_template=template)
+    [message] = parse_row(value(row)).messages
+    assert [part.get("text", part["type"]) for part in message["content"]] == content

@@ -121,17 +121,21 @@ class TableRows:
 
     def _as_messages(self, template: str, cells: Mapping[str, Any], value: Mapping[str, Any]) -> list[Any]:
         """The prompt with a bare part for each item, beside which a tag that came from a cell is text."""
-        pieces = _TAG.split(template)  # text, a tag's name, text, ...
         media = {name: cell for name, cell in value.items() if name in MEDIA_FIELDS and cell is not None}
         parts = read_example({**media, "prompt": "?"}).messages[0]["content"][:-1]
         slots = ["image" if part["type"] == "document" else part["type"] for part in parts]
-        content = [{"type": slot} for slot in slots if slot not in pieces[1::2]]
-        for index, piece in enumerate(pieces):
-            if index % 2:
-                content.append({"type": piece} if piece in slots else {"type": "text", "text": f"<{piece}>"})
-            elif text := self.filled(piece, cells):
-                content.append({"type": "text", "text": text})
+        tags = [tag for tag in _TAG.finditer(template) if tag[1] in slots]
+        content = [{"type": slot} for slot in slots if slot not in [tag[1] for tag in tags]]
+        start = 0
+        for tag in tags:
+            content += [*self._text_part(template[start : tag.start()], cells), {"type": tag[1]}]
+            start = tag.end()
+        content += self._text_part(template[start:], cells)
         return [{"role": "user", "content": content}]
+
+    def _text_part(self, template: str, cells: Mapping[str, Any]) -> list[dict[str, str]]:
+        text = self.filled(template, cells)
+        return [{"type": "text", "text": text}] if text else []
 
     def _media(self, cells: Mapping[str, Any], value: Mapping[str, Any]) -> dict[str, Any]:
         """The row's media fields. Empty ones are there only if all are, for the row's reader to judge."""
