@@ -1,4 +1,4 @@
-"""Rows that are now read otherwise than ae4778e read them. The ids and digests here are those that it gave."""
+"""Rows that are now read otherwise than ae4778e read them, with the ids and digests that it gave."""
 
 import json
 
