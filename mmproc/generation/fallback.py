@@ -20,10 +20,9 @@ from transformers import GenerationMixin, LogitsProcessorList
 
 from mmproc.errors import ContextLengthError, GenerationError, MMProcError, OptionError
 from mmproc.generation.backend import EngineInfo, ModelBackend, as_mmproc_error, failed_output
-from mmproc.generation.decoding.completions import CompletionBuilder
-from mmproc.generation.decoding.factory import SequenceFactory
 from mmproc.generation.decoding.prompt import PromptTable
-from mmproc.generation.decoding.request import EngineRequest
+from mmproc.generation.decoding.request import EngineRequest, SequenceFactory
+from mmproc.generation.decoding.transcript import CompletionBuilder
 from mmproc.generation.device.devices import device_fault, is_out_of_memory
 from mmproc.generation.device.quantization import quantize, requantize
 from mmproc.generation.device.sampling import choose

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from mmproc import MultiModalProcessor
-from mmproc.generation.decoding.controls import control_tokens
+from mmproc.generation.decoding.detokenizer import control_tokens
 from tests.generation.support import chat, image, processor
 
 MAKERS_CONTENT = {

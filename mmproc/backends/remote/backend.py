@@ -17,7 +17,7 @@ from mmproc.backends.remote.body import BodyPacker
 from mmproc.backends.remote.client import ChatClient, RemoteOptions
 from mmproc.backends.remote.replies import answer_failure
 from mmproc.errors import OptionError, OptionWarning
-from mmproc.generation.decoding.controls import control_tokens
+from mmproc.generation.decoding.detokenizer import control_tokens
 from mmproc.media.sources.transfer import THREAD_NAME
 from mmproc.processor import MultiModalProcessor
 from mmproc.protocols.config.generation_config import GenerationConfig

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from mmproc.generation.decoding.sequence import Choice, Sequence
+from mmproc.generation.decoding.sequence import Choice, TokenSequence
 from mmproc.protocols.config.settings import RequestSettings
 
 
@@ -20,23 +20,23 @@ def num_choices(settings: RequestSettings) -> int:
 
 @dataclass
 class _Group:
-    live: list[Sequence]
+    live: list[TokenSequence]
     """Best first. A live beam's score is its summed log-probability."""
-    finished: list[Sequence] = field(default_factory=list)
+    finished: list[TokenSequence] = field(default_factory=list)
     """Best first. A finished beam's score is divided by its length to the power of the length penalty."""
 
 
 class BeamSearch:
     """Each group is an ordinary beam search that pays for tokens which earlier groups took in this step."""
 
-    def __init__(self, root: Sequence) -> None:
+    def __init__(self, root: TokenSequence) -> None:
         self._settings = root.settings
         config = root.settings.config
         self._groups = [_Group([root]) for _ in range(config.num_beam_groups or 1)]
         self._size = (config.num_beams or 1) // len(self._groups)
         self._length_penalty = 1.0 if config.length_penalty is None else config.length_penalty
 
-    def advance(self, choices: Mapping[Sequence, list[Choice]]) -> list[Sequence]:
+    def advance(self, choices: Mapping[TokenSequence, list[Choice]]) -> list[TokenSequence]:
         """Extend the beams by a token, and return those that go on."""
         taken = Counter[int]()
         for group in self._groups:
@@ -46,11 +46,13 @@ class BeamSearch:
                 group.live = []
         return [beam for group in self._groups for beam in group.live]
 
-    def best(self) -> list[Sequence]:
+    def best(self) -> list[TokenSequence]:
         """The finished beams of all groups, best first."""
         return _best_first([beam for group in self._groups for beam in group.finished])
 
-    def _extend(self, group: _Group, choices: Mapping[Sequence, list[Choice]], taken: Counter[int]) -> None:
+    def _extend(
+        self, group: _Group, choices: Mapping[TokenSequence, list[Choice]], taken: Counter[int]
+    ) -> None:
         rate = self._settings.config.diversity_rate or 0.0
         candidates = [
             (beam.score + choice.score - rate * taken[choice.token_id], beam, choice)
@@ -84,5 +86,5 @@ class BeamSearch:
         return bool(best.score / length**self._length_penalty <= group.finished[-1].score)
 
 
-def _best_first(beams: list[Sequence]) -> list[Sequence]:
+def _best_first(beams: list[TokenSequence]) -> list[TokenSequence]:
     return sorted(beams, key=lambda beam: -beam.score)

@@ -1,4 +1,8 @@
-"""Turns tokens into text as they come, at constant cost per token."""
+"""Turns tokens into text as they come, at constant cost per token, and leaves out the control tokens.
+
+A tokenizer calls two kinds of token special: control tokens such as `<|im_end|>`, and content tokens such as
+the `<fcel>` that parts a table's cells.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +11,9 @@ import re
 from collections.abc import Collection
 from typing import Any
 
+from mmproc.checkpoint.template import read_template
 from mmproc.generation.parsers import possible_start
+from mmproc.processor import MultiModalProcessor
 from mmproc.protocols.config.settings import RequestSettings
 
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
@@ -131,3 +137,40 @@ class Detokenizer:
             self.pieces.append(text[: min(found)])
             self.stopped = True
         return self.stopped
+
+
+# The names under which a tokenizer's config lists control tokens: `eos_token`, `boi_token`, `video_token`...
+_CONTROL_NAMES = re.compile(r"^(pad|unk|sep|cls|mask|[be]o[saiv])_token$|image|img|video|vision|audio")
+
+
+def control_tokens(processor: MultiModalProcessor) -> dict[int, str]:
+    """The special tokens that end an answer, frame a turn, a thought or a call, or lay out media, by id.
+
+    Any other special token is content, be it the family's or one that a fine-tune added.
+    """
+    tokenizer, encoding = processor.tokenizer, processor.encoding
+    template = read_template(processor.checkpoint) or ""
+    parsers = [parser for parser in (encoding.reasoning_parser, encoding.tool_parser) if parser]
+    known = {
+        *(token for name, token in tokenizer.named_tokens.items() if _CONTROL_NAMES.search(name)),
+        *(marker for modality in encoding.placeholders for marker in encoding.markers(modality)),
+        *encoding.placeholders.values(),
+        *encoding.openers,
+        *encoding.closers,
+    }
+    known_ids = {
+        *processor.eos_token_ids,
+        *(token_id for parser in parsers for tag in parser.markers for token_id in tokenizer.encode(tag)),
+    }
+    pattern = re.compile(encoding.control_pattern)
+
+    def is_control(token_id: int, token: str) -> bool:
+        if token_id in known_ids or token in known or pattern.fullmatch(token):
+            return True
+        return token in template and token not in encoding.grounding_tokens
+
+    return {
+        token_id: token.content
+        for token_id, token in tokenizer.backend.get_added_tokens_decoder().items()
+        if token.special and is_control(token_id, token.content)
+    }

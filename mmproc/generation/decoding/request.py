@@ -1,17 +1,23 @@
-"""A request in flight: how it takes a step's choices, and what it returns."""
+"""A request in flight: how its sequences start, how it takes a step's choices, and what it returns."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable
 from typing import Any
 
-from mmproc.errors import GenerationError
+import numpy as np
+
+from mmproc.errors import GenerationError, OptionError
 from mmproc.generation.decoding.beams import BeamSearch
-from mmproc.generation.decoding.completions import CompletionBuilder
-from mmproc.generation.decoding.sequence import Choice, Sequence
-from mmproc.generation.decoding.transcript import Transcript
+from mmproc.generation.decoding.detokenizer import Detokenizer, Vocabulary, control_tokens
+from mmproc.generation.decoding.grammar import Grammars, Matcher
+from mmproc.generation.decoding.prompt import PromptTable
+from mmproc.generation.decoding.sequence import Choice, Thought, TokenSequence, opens_thought
+from mmproc.generation.decoding.transcript import CompletionBuilder, Transcript
 from mmproc.generation.events import ChoiceEvent, StepOutput
-from mmproc.protocols.config.settings import num_sequences
+from mmproc.generation.parsers import ReasoningParser, ToolCallParser
+from mmproc.processor import MultiModalProcessor
+from mmproc.protocols.config.settings import RequestSettings, num_sequences
 from mmproc.protocols.results import GenerationResult, Usage
 
 
@@ -21,7 +27,7 @@ class EngineRequest:
     def __init__(
         self,
         request_id: Hashable,
-        sequences: list[Sequence],
+        sequences: list[TokenSequence],
         completions: CompletionBuilder,
         *,
         reuses_pages: bool,
@@ -60,18 +66,18 @@ class EngineRequest:
         events = self._read(self._sequences) if self.wants_events else ()
         return StepOutput(self.id, piece, events=events) if piece or events else None
 
-    def _read(self, sequences: list[Sequence]) -> tuple[ChoiceEvent, ...]:
+    def _read(self, sequences: list[TokenSequence]) -> tuple[ChoiceEvent, ...]:
         """What is new in the sequences that are to be returned."""
         if not self._transcripts:
             self._transcripts = [self._completions.transcript(each, i) for i, each in enumerate(sequences)]
         return tuple(event for transcript in self._transcripts for event in transcript.update())
 
-    def _take_new_text(self, sequence: Sequence) -> str:
+    def _take_new_text(self, sequence: TokenSequence) -> str:
         new_pieces = sequence.text.pieces[self._pieces_sent :]
         self._pieces_sent += len(new_pieces)
         return "".join(new_pieces)
 
-    def _finish(self, sequences: list[Sequence]) -> StepOutput:
+    def _finish(self, sequences: list[TokenSequence]) -> StepOutput:
         if not sequences:
             raise _no_token()
         events = self._read(sequences)
@@ -89,3 +95,59 @@ class EngineRequest:
 
 def _no_token() -> GenerationError:
     return GenerationError("no token can come next: the options rule out all, or the logits are not finite")
+
+
+class SequenceFactory:
+    """Holds what the sequences of one engine share, such as the tokenizer's index for grammars."""
+
+    def __init__(
+        self,
+        processor: MultiModalProcessor,
+        vocab_size: int,
+        reasoning: ReasoningParser | None,
+        tools: ToolCallParser | None,
+    ) -> None:
+        self._tokenizer = tokenizer = processor.tokenizer
+        self._vocabulary = Vocabulary(tokenizer.backend, control_tokens(processor))
+        self._grammars = Grammars(tokenizer, vocab_size, tools)
+        self._reasoning = reasoning
+        self._thought_end = tokenizer.encode(reasoning.end) if reasoning else []
+
+    def start(self, prompt: PromptTable, settings: RequestSettings) -> list[TokenSequence]:
+        """A sequence for each answer to return. A beam search starts from one, and forks it."""
+        count = 1 if settings.strategy == "beam_search" else settings.config.num_return_sequences or 1
+        matcher = self._grammars.start(settings)
+        return [
+            self._sequence(prompt, settings, matcher.fork() if matcher else None, index)
+            for index in range(count)
+        ]
+
+    def _sequence(
+        self, prompt: PromptTable, settings: RequestSettings, matcher: Matcher | None, index: int
+    ) -> TokenSequence:
+        config = settings.config
+        skipped = self._vocabulary.skipped(settings)
+        text = Detokenizer(self._vocabulary, config.stop or (), skipped, self._thought_end)
+        thought = self._thought(prompt, settings)
+        random = None
+        if settings.strategy == "sampling":
+            random = np.random.default_rng(None if config.seed is None else [config.seed % 2**64, index])
+        return TokenSequence(prompt, settings, text, thought, matcher, random)
+
+    def _thought(self, prompt: PromptTable, settings: RequestSettings) -> Thought | None:
+        """A tracker of the thought, if there is a budget to enforce or a grammar that does not hold in it."""
+        config, tags = settings.config, self._reasoning
+        budget = config.reasoning_max_tokens
+        if budget is None and not settings.has_format and not settings.tool_use.enforced:
+            return None
+        if tags is None:
+            if budget is not None:
+                raise OptionError("reasoning_max_tokens needs a reasoning_parser, and this engine has none")
+            return None
+        is_open = opens_thought(prompt, tags, self._vocabulary)
+        if settings.has_format and not is_open:  # under a format, the model cannot open a thought itself
+            return None
+        if budget is None:  # a thought must leave room for an answer that has a format
+            budget = settings.max_new_tokens // 2 if settings.has_format else settings.max_new_tokens
+        closing_ids = self._tokenizer.encode((config.reasoning_closing or "") + tags.end)
+        return Thought(tags, self._vocabulary, budget, tuple(closing_ids), is_open)

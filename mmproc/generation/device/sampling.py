@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from mmproc.generation.decoding.beams import num_choices
-from mmproc.generation.decoding.sequence import Choice, Sequence
+from mmproc.generation.decoding.sequence import Choice, TokenSequence
 from mmproc.models.tensors import upload
 from mmproc.protocols.config.settings import RequestSettings
 
 
-def choose(logits: Tensor, sequences: list[Sequence]) -> list[list[Choice]]:
+def choose(logits: Tensor, sequences: list[TokenSequence]) -> list[list[Choice]]:
     """For each row of float32 logits, which it overwrites: one token, or a beam's best few.
 
     A row that has no possible token, or logits that are not finite, gets no choice.
@@ -111,7 +111,7 @@ class _Edits:
         return upload(indices, device), upload(values, device)
 
 
-def _penalise(logits: Tensor, sequences: list[Sequence]) -> None:
+def _penalise(logits: Tensor, sequences: list[TokenSequence]) -> None:
     """Apply the penalties, the biases and the bans, in place."""
     factors, terms, flat = _Edits(logits), _Edits(logits), logits.view(-1)
     for row, sequence in enumerate(sequences):
@@ -135,7 +135,7 @@ def _penalise(logits: Tensor, sequences: list[Sequence]) -> None:
         flat.index_add_(0, *terms.tensors())
 
 
-def _constrain(logits: Tensor, sequences: list[Sequence]) -> None:
+def _constrain(logits: Tensor, sequences: list[TokenSequence]) -> None:
     """Leave a row only its forced tokens, or else those that its format allows, in place."""
     device, forced = logits.device, _Edits(logits)
     forced_rows = []
@@ -175,7 +175,7 @@ class _Filters(NamedTuple):
         )
 
 
-def _sample(logits: Tensor, sequences: list[Sequence]) -> Tensor:
+def _sample(logits: Tensor, sequences: list[TokenSequence]) -> Tensor:
     """Draw a token for each row of logits whose largest is 0."""
     device, vocab_size = logits.device, logits.shape[1]
     filters = [_Filters.of(sequence.settings, vocab_size) for sequence in sequences]
@@ -201,7 +201,7 @@ def _sample(logits: Tensor, sequences: list[Sequence]) -> Tensor:
     return _draw(weights.masked_fill_(weights < threshold, 0), sequences)
 
 
-def _draw(weights: Tensor, sequences: list[Sequence]) -> Tensor:
+def _draw(weights: Tensor, sequences: list[TokenSequence]) -> Tensor:
     """A token for each row, with a probability in proportion to its weight."""
     device, vocab_size = weights.device, weights.shape[1]
     # The largest weight over exponential noise is an exact draw that rounding in the logits hardly moves.

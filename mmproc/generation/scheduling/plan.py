@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from mmproc.generation.decoding.prompt import PromptTable
 from mmproc.generation.decoding.request import EngineRequest
-from mmproc.generation.decoding.sequence import Sequence
+from mmproc.generation.decoding.sequence import TokenSequence
 from mmproc.generation.scheduling.pages import PagePool
 
 
@@ -17,7 +17,7 @@ class Chunk(NamedTuple):
     """Tokens `start` to `stop` of a sequence. A step may hold several of one sequence, in order."""
 
     request: EngineRequest
-    sequence: Sequence
+    sequence: TokenSequence
     start: int
     stop: int
 

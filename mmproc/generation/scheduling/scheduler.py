@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 
 from mmproc.generation.decoding.request import EngineRequest
-from mmproc.generation.decoding.sequence import Sequence
+from mmproc.generation.decoding.sequence import TokenSequence
 from mmproc.generation.scheduling.capacity import Capacity
 from mmproc.generation.scheduling.pages import PagePool
 from mmproc.generation.scheduling.plan import Chunk, StepPlan, fork_offset, next_chunks, split
@@ -104,7 +104,7 @@ class Scheduler:
         request.cached_tokens = 0
         self.waiting.appendleft(request)
 
-    def replace(self, before: list[Sequence], after: list[Sequence]) -> None:
+    def replace(self, before: list[TokenSequence], after: list[TokenSequence]) -> None:
         """Follow a request whose sequences have forked or finished."""
         for sequence in set(after).difference(before):
             for store in self.stores:
@@ -135,7 +135,7 @@ class Scheduler:
                 self._fork_if_due(request)
                 return
 
-    def _offsets_to_resume(self, sequence: Sequence, limit: int) -> list[int]:
+    def _offsets_to_resume(self, sequence: TokenSequence, limit: int) -> list[int]:
         """In order, the ends of the published pages that start the sequence, and of their two-way spans."""
         size, prompt, end = self.pool.page_size, sequence.prompt, 0
         while end + size <= limit and self.pool.find(self._full.key(sequence, end + size)) is not None:
@@ -181,7 +181,7 @@ class Scheduler:
                 return False
         return True
 
-    def _would_copy_unfilled_page(self, sequence: Sequence, plan: StepPlan) -> bool:
+    def _would_copy_unfilled_page(self, sequence: TokenSequence, plan: StepPlan) -> bool:
         if sequence.computed % self.pool.page_size == 0:
             return False
         return any((store.pool, store.held(sequence)[-1]) in plan.published for store in self.stores)
@@ -209,7 +209,7 @@ class Scheduler:
             for sequence in request.live[1:]:
                 self._start_at(sequence, lead.computed, [store.held(lead) for store in self.stores])
 
-    def _start_at(self, sequence: Sequence, offset: int, pages_by_store: list[list[int]]) -> None:
+    def _start_at(self, sequence: TokenSequence, offset: int, pages_by_store: list[list[int]]) -> None:
         for store, pages in zip(self.stores, pages_by_store, strict=True):
             store.assign(sequence, pages, offset)
             store.pool.retain(store.held(sequence))
@@ -224,13 +224,13 @@ class Scheduler:
         self.preemptions += 1
         return request
 
-    def _release(self, sequences: list[Sequence]) -> None:
+    def _release(self, sequences: list[TokenSequence]) -> None:
         for store in self.stores:
             for sequence in sequences:
                 store.pool.release(store.held(sequence))
         self._forget_pages(sequences)
 
-    def _forget_pages(self, sequences: list[Sequence]) -> None:
+    def _forget_pages(self, sequences: list[TokenSequence]) -> None:
         for sequence in sequences:
             for store in self.stores:
                 store.assign(sequence, [], 0)

@@ -10,7 +10,7 @@ from collections import Counter
 from hashlib import blake2b
 
 from mmproc.generation.decoding.prompt import PromptTable
-from mmproc.generation.decoding.sequence import Sequence
+from mmproc.generation.decoding.sequence import TokenSequence
 from mmproc.generation.scheduling.pages import PagePool
 from mmproc.generation.scheduling.plan import Chunk, StateMove, StepPlan
 
@@ -24,15 +24,15 @@ class Store(ABC):
         self.pool = pool
 
     @abstractmethod
-    def held(self, sequence: Sequence) -> list[int]:
+    def held(self, sequence: TokenSequence) -> list[int]:
         """The pool's pages that the sequence is a user of."""
 
     @abstractmethod
-    def find(self, sequence: Sequence, offset: int) -> list[int] | None:
+    def find(self, sequence: TokenSequence, offset: int) -> list[int] | None:
         """The published pages from which the sequence could go on at this offset, if all are there."""
 
     @abstractmethod
-    def assign(self, sequence: Sequence, pages: list[int], offset: int) -> None:
+    def assign(self, sequence: TokenSequence, pages: list[int], offset: int) -> None:
         """Have the sequence hold those of the pages that it needs from this offset on. It counts no users."""
 
     @abstractmethod
@@ -47,13 +47,13 @@ class Store(ABC):
     def release_spent(self, plan: StepPlan) -> None:
         """Once a step is over: give up what it read and no later step will."""
 
-    def withdraw(self, sequence: Sequence) -> None:
+    def withdraw(self, sequence: TokenSequence) -> None:
         """Let nobody find what was computed for this sequence's tokens."""
         for page in [*self.held(sequence), *map(self.pool.find, sequence.page_keys)]:
             if page is not None:
                 self.pool.withdraw(page)
 
-    def key(self, sequence: Sequence, offset: int) -> bytes:
+    def key(self, sequence: TokenSequence, offset: int) -> bytes:
         """A digest of all that comes before this offset."""
         keys, size = sequence.page_keys, self.pool.page_size
 
@@ -67,7 +67,7 @@ class Store(ABC):
             keys.append(digest(index, (index + 1) * size))
         return digest(whole_pages, offset) if rest else keys[whole_pages - 1]
 
-    def _publish(self, page: int, sequence: Sequence, offset: int, plan: StepPlan) -> None:
+    def _publish(self, page: int, sequence: TokenSequence, offset: int, plan: StepPlan) -> None:
         if self.pool.publish(page, self.key(sequence, offset)):
             plan.published.add((self.pool, page))
 
@@ -83,10 +83,10 @@ class PageStore(Store):
         super().__init__(pool)
         self.window = window
 
-    def held(self, sequence: Sequence) -> list[int]:
+    def held(self, sequence: TokenSequence) -> list[int]:
         return [page for page in self._table(sequence) if page != _DROPPED]
 
-    def find(self, sequence: Sequence, offset: int) -> list[int] | None:
+    def find(self, sequence: TokenSequence, offset: int) -> list[int] | None:
         pages = []
         for index in range(self._first_page(offset), self.pool.pages_for(offset)):
             page = self.pool.find(self.key(sequence, min((index + 1) * self.pool.page_size, offset)))
@@ -95,7 +95,7 @@ class PageStore(Store):
             pages.append(page)
         return pages
 
-    def assign(self, sequence: Sequence, pages: list[int], offset: int) -> None:
+    def assign(self, sequence: TokenSequence, pages: list[int], offset: int) -> None:
         first = self._first_page(offset)
         in_view = self.pool.pages_for(offset) - first
         self._table(sequence)[:] = [_DROPPED] * first + pages[len(pages) - in_view :]
@@ -137,7 +137,7 @@ class PageStore(Store):
                 self.pool.release([page for page in table[:first] if page != _DROPPED])
                 table[:first] = [_DROPPED] * first
 
-    def _table(self, sequence: Sequence) -> list[int]:
+    def _table(self, sequence: TokenSequence) -> list[int]:
         return sequence.window_pages if self.window else sequence.pages
 
     def _first_page(self, offset: int) -> int:
@@ -151,14 +151,14 @@ class StateStore(Store):
     slot that is published, and from then on only read.
     """
 
-    def held(self, sequence: Sequence) -> list[int]:
+    def held(self, sequence: TokenSequence) -> list[int]:
         return [] if sequence.state is None else [sequence.state]
 
-    def find(self, sequence: Sequence, offset: int) -> list[int] | None:
+    def find(self, sequence: TokenSequence, offset: int) -> list[int] | None:
         slot = self.pool.find(self.key(sequence, offset))
         return None if slot is None else [slot]
 
-    def assign(self, sequence: Sequence, pages: list[int], offset: int) -> None:
+    def assign(self, sequence: TokenSequence, pages: list[int], offset: int) -> None:
         sequence.state = pages[0] if pages else None
 
     def needs(self, chunks: list[Chunk]) -> int:
@@ -187,7 +187,7 @@ class StateStore(Store):
         page_starts = {offset // size * size for offset in offsets}
         return {offset for offset in page_starts if offset == prompt.cut_before(offset)}
 
-    def _is_writable(self, sequence: Sequence) -> bool:
+    def _is_writable(self, sequence: TokenSequence) -> bool:
         return sequence.state is not None and self.pool.is_writable(sequence.state)
 
 

@@ -9,13 +9,11 @@ import numpy as np
 
 from mmproc.checkpoint.defaults import vocab_size
 from mmproc.errors import GenerationError, OptionError
-from mmproc.generation.decoding.completions import CompletionBuilder
-from mmproc.generation.decoding.controls import control_tokens
-from mmproc.generation.decoding.detokenizer import Detokenizer, Vocabulary
+from mmproc.generation.decoding.detokenizer import Detokenizer, Vocabulary, control_tokens
 from mmproc.generation.decoding.grammar import Grammars
 from mmproc.generation.decoding.prompt import PromptTable
-from mmproc.generation.decoding.sequence import Choice, Sequence
-from mmproc.generation.decoding.thought import opens_thought
+from mmproc.generation.decoding.sequence import Choice, TokenSequence, opens_thought
+from mmproc.generation.decoding.transcript import CompletionBuilder
 from mmproc.inputs import ModelInputs
 from mmproc.interop.vllm.sampling import sampling_params
 from mmproc.processor import MultiModalProcessor
@@ -110,7 +108,7 @@ class Interpreter:
         config = question.settings.config
         skipped = self._vocabulary.skipped(question.settings)
         text = Detokenizer(self._vocabulary, config.stop or (), skipped, self._thought_end)
-        sequence = Sequence(question.prompt, question.settings, text)
+        sequence = TokenSequence(question.prompt, question.settings, text)
         for place, token_id in enumerate(answer.token_ids):
             if config.logprobs is None:
                 sequence.append(Choice(token_id, score=0))
