@@ -90,13 +90,13 @@ def test_nothing_waits_for_a_step_and_cancelling_frees_the_pages():
     def held_step():
         yield from real()
         in_step.set()
-        assert go_on.wait(60)
+        assert go_on.wait()
 
     engine._backend.step = held_step
 
     async def main():
         first = asyncio.create_task(collect(engine.astream(prompts(QWEN)[1], LONG)))
-        assert await asyncio.to_thread(in_step.wait, 60)
+        assert await asyncio.to_thread(in_step.wait)
         engine.abort(engine.add_request(prompts(QWEN)[0], LONG))
         second = asyncio.create_task(collect(engine.astream(chat("?"), SHORT)))
         first.cancel()

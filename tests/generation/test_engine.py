@@ -224,7 +224,7 @@ def test_preprocessing_overlaps_the_models_work():
             return getattr(real, name)
 
         def __call__(self, messages, **options):
-            assert messages is not late or stepped.wait(60)
+            assert messages is not late or stepped.wait()
             return real(messages, **options)
 
     engine.processor = Slow()

@@ -24,7 +24,7 @@ from mmproc.encodings.vllm import Field, Fields, VllmItem
 from mmproc.grounding import tagged
 from mmproc.image_processors import Pixels
 from mmproc.kernel.operations import patchify_joined
-from mmproc.protocols.formats.xml_calls import XmlCallParser
+from mmproc.protocols.formats.calls import XmlCallParser
 
 _REF = ("<ref>", "</ref>")
 _KEY_SUFFIXES = {"image": "", "video": "_videos"}

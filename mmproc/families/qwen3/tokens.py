@@ -11,7 +11,7 @@ from mmproc.checkpoint.tokenizer import Tokenizer
 from mmproc.families.qwen2.tokens import Qwen2Encoding
 from mmproc.image_processors import ItemPlan
 from mmproc.inputs import Modality
-from mmproc.protocols.formats.xml_calls import XmlCallParser
+from mmproc.protocols.formats.calls import XmlCallParser
 
 
 class Qwen3Encoding(Qwen2Encoding):

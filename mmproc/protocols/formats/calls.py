@@ -1,4 +1,4 @@
-"""How a tool call is written in an answer, and the cursor that reads one from left to right."""
+"""How a tool call is written in an answer, as JSON or as XML, and the cursor that reads one."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ from typing import Any, ClassVar
 import msgspec
 
 from mmproc.protocols.formats.functions import Function, Functions, ToolCall, json_type
-from mmproc.protocols.formats.rules import Rules
+from mmproc.protocols.formats.rules import Member, Rules
 
 _BLANKS = re.compile(r"\s*")
 _DECODER = json.JSONDecoder(strict=False)  # models put line breaks in strings
 
 
 class Cursor:
-    """A place in a text. A read moves past what it reads, or raises `ValueError` if that is not there."""
+    """A position in a text. A read moves past what it reads, or raises `ValueError` if that is not there."""
 
     def __init__(self, text: str, position: int = 0) -> None:
         self.text = text
@@ -162,3 +162,30 @@ class ToolCallParser:
                 rest += text[position : start + 1]
                 position = start + 1
         return calls, (rest + text[position:]).strip() if calls else text
+
+
+@dataclass(frozen=True)
+class XmlCallParser(ToolCallParser):
+    """`<tool_call><function=zoom><parameter=by>2</parameter></function></tool_call>`, a part to a line."""
+
+    def read(self, cursor: Cursor, functions: Functions) -> list[ToolCall]:
+        cursor.expect("<function=")
+        name = cursor.name()
+        cursor.expect(">")
+        arguments = {}
+        while cursor.skip("<parameter="):
+            key = cursor.until(">").strip()
+            value = cursor.until("</parameter>").removeprefix("\n").removesuffix("\n")
+            arguments[key] = typed(value, functions.get(name), key)
+        cursor.expect("</function>")
+        cursor.expect(self.end)
+        return [ToolCall.of(name, arguments)]
+
+    def grammar(self, rules: Rules, function: Function) -> str:
+        members = []
+        for key, (schema, required) in function.members(function.parameters).items():
+            opening, line_break = rules.text(f"<parameter={key}>\n"), rules.text("\n")
+            value = rules.bare_value(function, schema, "\n</parameter>")
+            members.append(Member(f"{opening} {value} {line_break}", required))
+        opening, closing = f"\n<function={function.name}>\n", f"</function>\n{self.end}"
+        return f"{rules.text(opening)} {rules.members(members)} {rules.text(closing)}"
