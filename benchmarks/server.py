@@ -23,7 +23,7 @@ from PIL import Image
 from benchmarks import media
 from benchmarks.harness import Settings, megabytes, print_table
 from mmproc import Engine, GenerationConfig
-from mmproc.cli.model_flags import quiet_loading
+from mmproc.cli.flags import quiet_loading
 from tests.server.servers import Server, ask
 from tests.support.checkpoints import tiny_checkpoint
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import AsyncGenerator, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from mmproc.backends.base import Backend, Gauge, Outcome, Prepared
@@ -68,5 +69,6 @@ class EngineBackend(Backend):
         return self._engine.astream(request.inputs, request.config)
 
     def close(self) -> None:
-        self._engine.close()
+        with suppress(RuntimeError):  # a device that has failed fails again, and would hide the first error
+            self._engine.close()
         del self._engine

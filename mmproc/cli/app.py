@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from mmproc.cli import batch, cache, generate, inspect, serve
-from mmproc.cli.help import with_plain_help
+from mmproc.cli.commands import with_plain_help
 from mmproc.errors import MMProcError, format_warning, one_line
 
 app = typer.Typer(

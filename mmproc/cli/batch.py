@@ -13,9 +13,8 @@ import typer
 
 from mmproc.cli import flags
 from mmproc.cli.cache import parse_size
-from mmproc.cli.flag_groups import flag_group
-from mmproc.cli.help import SectionedCommand
-from mmproc.cli.model_flags import EngineFlags, ProcessorFlags, quiet_loading
+from mmproc.cli.commands import SectionedCommand, flag_group
+from mmproc.cli.flags import EngineFlags, ProcessorFlags, quiet_loading
 from mmproc.cli.sampling import sampling_flags
 from mmproc.errors import one_line
 from mmproc.protocols.config.generation_config import GenerationConfig

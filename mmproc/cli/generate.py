@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from mmproc.cli import flags
-from mmproc.cli.model_flags import (
+from mmproc.cli.flags import (
     Adapter,
     ChatTemplate,
     Device,
     Dtype,
-    Lender,
+    ProcessorBase,
     Quantization,
     fine_tune_options,
     quiet_loading,
@@ -41,7 +41,7 @@ def generate(
     prompt: Annotated[str, typer.Argument(help="The question or instruction.")],
     model: flags.Model,
     adapter: Adapter = None,
-    lender: Lender = None,
+    processor_base: ProcessorBase = None,
     image: flags.Images = None,
     video: flags.Videos = None,
     document: flags.Documents = None,
@@ -82,7 +82,7 @@ def generate(
         raise OptionError("mmproc generate prints one answer; use mmproc batch for num_return_sequences")
     check_response_format(config.response_format)
     settings = flags.processor_options(mm_processor_kwargs, limit_mm_per_prompt, cache)
-    settings |= fine_tune_options(adapter, lender)
+    settings |= fine_tune_options(adapter, processor_base)
     if chat_template is not None:
         settings["chat_template"] = template_text(chat_template)
     processor = MultiModalProcessor.from_pretrained(model, **settings)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from mmproc.cli import flags
-from mmproc.cli.model_flags import Adapter, Lender, fine_tune_options
+from mmproc.cli.flags import Adapter, ProcessorBase, fine_tune_options
 from mmproc.errors import NotNativeError, OptionError
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ def inspect(
     model: flags.Model,
     prompt: Annotated[str, typer.Argument(help="Text that follows the media.", show_default=False)] = "",
     adapter: Adapter = None,
-    lender: Lender = None,
+    processor_base: ProcessorBase = None,
     images: flags.Images = None,
     videos: flags.Videos = None,
     documents: flags.Documents = None,
@@ -53,7 +53,7 @@ def inspect(
     if not sources and not prompt:
         raise OptionError("give an --image, a --video or a --document, or a prompt")
     settings = flags.processor_options(mm_processor_kwargs, limit_mm_per_prompt)
-    settings |= fine_tune_options(adapter, lender)
+    settings |= fine_tune_options(adapter, processor_base)
     processor = MultiModalProcessor.from_pretrained(model, cache=False, **settings)
     messages = flags.conversation(prompt, images, videos, system, documents, pages, dpi)
     options: dict[str, Any] = {"max_model_len": max_model_len, "overflow": overflow}
@@ -61,7 +61,7 @@ def inspect(
         raise NotNativeError.of("--picture", processor.model_type)
     plan = processor.plan(messages, **options)
     if picture is not None:
-        from mmproc.cli.picture import save_sheet
+        from mmproc.cli.drawing import save_sheet
 
         save_sheet(processor(messages, **options).items, picture, sources)
     report: dict[str, Any] = {

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from mmproc.cli.flag_groups import flag_group
+from mmproc.cli.commands import flag_group
 from mmproc.cli.flags import json_object
 from mmproc.errors import OptionError
 from mmproc.protocols.config.generation_config import GenerationConfig

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from mmproc.cli import flags
-from mmproc.cli.flag_groups import flag_group
-from mmproc.cli.model_flags import EngineFlags, ProcessorFlags, quiet_loading
+from mmproc.cli.commands import flag_group
+from mmproc.cli.flags import EngineFlags, ProcessorFlags, quiet_loading
 from mmproc.errors import OptionError
 
 if TYPE_CHECKING:

@@ -8,8 +8,13 @@ from mmproc.batch.answer import answer_locally
 from mmproc.batch.job_options import JobOptions
 from mmproc.batch.prepare import Preparer
 from mmproc.batch.rows.inputs import open_rows
-from mmproc.errors import BatchError, RequestError
+from mmproc.errors import BatchError, OptionError, RequestError
 from mmproc.protocols.openai.responses import Failure
+
+
+def completion(number):
+    usage = {"prompt_tokens": 1, "completion_tokens": number}
+    return {"choices": [{"message": {"content": str(number)}, "finish_reason": "stop"}], "usage": usage}
 
 
 class OneAtATime(Backend):
@@ -32,7 +37,7 @@ class OneAtATime(Backend):
         request_id, number = self.waiting.pop()
         if number == 99:
             raise BatchError("it died")
-        return [(request_id, {"number": number})]
+        return [(request_id, completion(number))]
 
     def close(self):
         self.events.append("closed")
@@ -47,12 +52,12 @@ def answer(model, numbers, events):
 
 
 def test_another_back_end_answers_each_row_and_may_refuse_one(model):
-    events = []
+    events, recorded = [], {"provenance": {"backend": "OneAtATime"}}
     assert answer(model, [5, 13, 7, 8], events) == {
-        "1": {"number": 5},
+        "1": completion(5) | recorded,
         "2": Failure("invalid_request", "unlucky"),
-        "3": {"number": 7},
-        "4": {"number": 8},
+        "3": completion(7) | recorded,
+        "4": completion(8) | recorded,
     }
     assert events == ["closed"]
 
@@ -62,3 +67,8 @@ def test_a_back_end_that_dies_aborts_the_job_and_is_closed(model):
     with pytest.raises(BatchError, match="it died"):
         answer(model, [5, 99], events)
     assert events == ["closed"]
+
+
+def test_a_back_end_that_cannot_stream_says_so():
+    with pytest.raises(OptionError, match="the OneAtATime back end cannot stream"):
+        OneAtATime("model", {"events": []}).stream(None)

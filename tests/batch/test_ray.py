@@ -1,6 +1,5 @@
 """A real local Ray, which each test's own process starts on loopback."""
 
-import inspect
 import ipaddress
 import json
 import os
@@ -13,6 +12,7 @@ import psutil
 import pytest
 
 from mmproc.batch import read_results, run_batch
+from mmproc.batch.rows.row import Row
 from mmproc.errors import BatchError
 from tests.batch import helpers
 from tests.batch.helpers import SHORT, answers, line_count, questions, read_output, started, wait_until
@@ -28,6 +28,17 @@ def titled(processes, words):
             if words in " ".join(process.cmdline()):
                 found.append(process)
     return found
+
+
+def assert_confined(processes):
+    """Ray runs, listens only on loopback, and lacks the process that would ask a cloud where it is."""
+    listening = []
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            listening += [c.laddr.ip for c in process.net_connections() if c.status == psutil.CONN_LISTEN]
+    assert titled(processes, "raylet") and titled(processes, "gcs_server") and listening
+    assert all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in listening), listening
+    assert not titled(processes, "dashboard.py")
 
 
 def test_a_job_on_ray_resumes_survives_killed_workers_and_gives_the_local_answers(model, folder, gate):
@@ -50,14 +61,7 @@ def test_a_job_on_ray_resumes_survives_killed_workers_and_gives_the_local_answer
     with started(*command, *helpers.PATIENT) as job:
         wait_until(lambda: gate.reached.is_set() and line_count(out) > kept.count(b"\n"), job)
         family = psutil.Process(job.pid).children(recursive=True)
-        listening = []
-        for process in family:
-            with suppress(psutil.NoSuchProcess):
-                listening += [c.laddr.ip for c in process.net_connections() if c.status == psutil.CONN_LISTEN]
-        assert listening and all(
-            ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in listening
-        )
-        assert not titled(family, "dashboard.py")
+        assert_confined(family)
         for stage in ("Preprocess", "Generate"):
             [actor] = titled(family, f"ray::MapWorker(MapBatches({stage}))")
             actor.kill()
@@ -145,30 +149,38 @@ def test_a_ray_that_cannot_be_kept_on_loopback_is_not_started(model, tmp_path, m
         run_batch(model, [{"prompt": "Hi"}], tmp_path / "out.jsonl", ray=True)
 
 
-def test_ray_still_has_the_private_names_and_they_are_put_back(monkeypatch):
+def test_a_local_ray_stays_on_this_machine_and_leaves_nothing_behind(monkeypatch):
     import ray
-    from ray._private import ray_constants, services
+    from ray._private import ray_constants
     from ray._private.node import Node
 
-    from mmproc.batch.ray_data.connection import connected
+    from mmproc.batch.ray_data import connection
 
     def settings():
         variable = os.environ.get(ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR)
         return variable, ray_constants.ENABLE_RAY_CLUSTER, Node.start_api_server
 
-    assert "self._webui_url" in inspect.getsource(Node.start_api_server)
-    assert "self.start_api_server(" in inspect.getsource(Node.start_head_processes)
-    assert "ray_constants.ENABLE_RAY_CLUSTER" in inspect.getsource(services)
-    before, at_start = settings(), []
-    monkeypatch.setattr(ray, "init", lambda *_, **__: at_start.append(settings()))
-    monkeypatch.setattr(
-        "mmproc.batch.ray_data.connection._silence_ray_data", lambda: None
-    )  # it would outlast us
-    with connected(True):
-        [(variable, is_cluster, start_api_server)] = at_start
-    assert (variable, is_cluster) == ("0", False)
-    assert start_api_server is not before[2]
+    monkeypatch.setattr(connection, "_silence_ray_data", lambda: None)  # it would outlast us
+    before, others = settings(), set(psutil.Process().children(recursive=True))
+    with connection.connected(True):
+        workers_address = ray.get(ray.remote(lambda: ray.util.get_node_ip_address()).remote())
+        assert [node["NodeManagerAddress"] for node in ray.nodes()] == [workers_address] == ["127.0.0.1"]
+        family = set(psutil.Process().children(recursive=True)) - others
+        assert_confined(family)
     assert settings() == before
+    wait_until(lambda: helpers.all_ended(family))
+
+
+def test_the_spool_holds_a_shared_document_once(tmp_path):
+    from mmproc.batch.ray_data import job
+
+    first, second = os.urandom(2**20), os.urandom(2**20)
+    documents = [None, *[first] * 20, *[second] * 3, None]
+    rows = [Row(str(line), line, "", b"row", document=each) for line, each in enumerate(documents)]
+    offsets, count = job._write_spool(path := tmp_path / "spool", iter(rows))
+    assert count == len(rows) and path.stat().st_size < 2.1 * 2**20
+    records = [record for at in offsets for record in job._read_batch(path, at)[0].to_pylist()]
+    assert list(map(job._row_of, records)) == rows
 
 
 def test_an_address_with_no_cluster_is_refused(model, tmp_path):

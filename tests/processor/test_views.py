@@ -17,7 +17,7 @@ from mmproc import EncodingRegistry, GenerationConfig, ImageProcessorRegistry, M
 from mmproc.backends.base import Prepared
 from mmproc.batch.output import codec
 from mmproc.cache import MemoryCache
-from mmproc.cli.picture import save_sheet
+from mmproc.cli.drawing import save_sheet
 from mmproc.encodings import Encoding
 from mmproc.errors import LimitError, UuidMissError
 from mmproc.image_processors import ImageProcessor, ItemPlan, PatchLayout, ViewPlan

@@ -1,4 +1,4 @@
-"""Lets several commands share a group of flags that is declared once, as a dataclass."""
+"""What our commands add to typer: help as plain text, and groups of flags that are declared once."""
 
 from __future__ import annotations
 
@@ -8,6 +8,35 @@ import inspect
 import typing
 from collections.abc import Callable
 from typing import Any
+
+import typer
+from typer.core import TyperCommand
+
+
+class SectionedCommand(TyperCommand):
+    """Its help lists the flags under headings. Rich's boxes cut them short at 80 columns."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {"Arguments": [], "Options": []}
+        for parameter in self.get_params(ctx):
+            row = parameter.get_help_record(ctx)
+            usual = "Arguments" if parameter.param_type_name == "argument" else "Options"
+            if row is not None:
+                sections.setdefault(getattr(parameter, "rich_help_panel", None) or usual, []).append(row)
+        for heading, rows in sections.items():
+            if rows:
+                with formatter.section(heading):
+                    formatter.write_dl(rows)
+
+
+def with_plain_help(app: typer.Typer) -> typer.Typer:
+    """Give each of the app's commands plain help. Its summary is its first paragraph, and is not cut short."""
+    for command in app.registered_commands:
+        if command.cls is TyperCommand:
+            command.cls = SectionedCommand
+        command.short_help = (command.callback.__doc__ or "").partition("\n\n")[0]
+    return app
+
 
 Command = Callable[..., None]
 
