@@ -30,7 +30,7 @@ class SectionedCommand(TyperCommand):
 
 
 def with_plain_help(app: typer.Typer) -> typer.Typer:
-    """Give each of the app's commands plain help. Its summary is its first paragraph, and is not cut short."""
+    """Give the app's commands plain help. A summary is the first paragraph, not cut short."""
     for command in app.registered_commands:
         if command.cls is TyperCommand:
             command.cls = SectionedCommand
