@@ -38,6 +38,7 @@ def rounded(values: NDArray[np.float32], dtype: DType) -> NDArray[np.float32]:
 
 
 Pixels = NDArray[np.uint8]
+Size = tuple[int, int]  # width, height
 Order = Literal["channels_first", "channels_last", "strip", "pictures"]
 
 

@@ -3,13 +3,13 @@
 Reading has three steps, so that a caller can stop early: `open_source` finds the bytes, `open_image` and
 `open_video` read headers, and their readers decode. Each decoder and the HTTP client load on first use.
 
-Imports point one way: `load`, `video`, `images`, `documents`, `sources`, then the modules here.
+Imports point one way: `load` and `pages`, `video`, `images`, `documents`, `sources`, then the modules here.
 """
 
 from mmproc.media.decode_options import DecodeOptions
-from mmproc.media.documents.pages import choose_pages, count_pages, is_pdf
-from mmproc.media.images.reader import ImageReader, open_image
+from mmproc.media.images.reader import ImageReader, is_pdf, open_image
 from mmproc.media.load import Video, load_image, load_video
+from mmproc.media.pages import choose_pages, count_pages
 from mmproc.media.sources.base import Source
 from mmproc.media.sources.policy import MediaPolicy
 from mmproc.media.sources.resolve import open_source

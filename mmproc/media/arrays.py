@@ -8,11 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmproc.errors import DecodeError
+from mmproc.kernel.layout import Pixels, Size
 from mmproc.media.decode_options import WHITE, Colour
 from mmproc.media.native import _pixels
 
-Pixels = NDArray[np.uint8]
-Size = tuple[int, int]  # width, height
 SampleRange = tuple[float, float]  # the samples that stand for black and for white
 
 _CHANNELS = (1, 3, 4)

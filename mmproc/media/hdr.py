@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mmproc.media.arrays import Pixels
+from mmproc.kernel.layout import Pixels
 
 _PQ, _HLG = 16, 18  # transfer functions, by their numbers in H.273
 _REFERENCE_WHITE_NITS = 203

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from mmproc.errors import DecodeError
-from mmproc.media.arrays import Pixels, Size
+from mmproc.kernel.layout import Pixels, Size
 from mmproc.media.failures import is_lack_of_memory
 
 END = b"\xff\xd9"

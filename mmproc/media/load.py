@@ -16,8 +16,8 @@ from mmproc import checks
 from mmproc.cores import available_cores
 from mmproc.errors import MediaWarning, OptionError, located
 from mmproc.frames import Clip, Frames
+from mmproc.kernel.layout import Pixels
 from mmproc.limits import Limits
-from mmproc.media.arrays import Pixels
 from mmproc.media.decode_options import DecodeOptions
 from mmproc.media.images.reader import open_image
 from mmproc.media.sources.policy import MediaPolicy

@@ -11,8 +11,9 @@ from typing import Any
 
 from PIL import Image
 
-from mmproc.media.arrays import SampleRange, Size
-from mmproc.media.orientation import ORIENTATION_TAG, find_orientation, known_orientation, turned
+from mmproc.kernel.layout import Size
+from mmproc.media.arrays import SampleRange
+from mmproc.media.geometry import ORIENTATION_TAG, find_orientation, known_orientation, turned
 from mmproc.media.pillow_internals import file_of, is_unloaded
 from mmproc.media.png_chunks import png_metadata
 
@@ -24,6 +25,7 @@ _STRIP_PIXELS = 1 << 17
 class TiffTag(IntEnum):
     """The numbers of the TIFF tags that mmproc uses."""
 
+    SUBFILE_TYPE = 254
     WIDTH = 256
     HEIGHT = 257
     BITS_PER_SAMPLE = 258

@@ -13,8 +13,8 @@ from contextlib import nullcontext, suppress
 from typing import BinaryIO, NamedTuple
 
 from mmproc.errors import DecodeError
+from mmproc.media.geometry import find_orientation
 from mmproc.media.hdr import Hdr
-from mmproc.media.orientation import find_orientation
 
 CUT_SHORT = "the PNG is truncated or damaged: its data ends early"
 _SIGNATURE_BYTES = 8

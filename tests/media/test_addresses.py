@@ -8,7 +8,7 @@ from PIL import Image
 
 from mmproc import MediaPolicy, load_image
 from mmproc.errors import PolicyError
-from mmproc.media.sources import addresses
+from mmproc.media.sources import download
 from tests.media.pictures import encode
 from tests.support.media import photo
 
@@ -52,12 +52,12 @@ def names(server, other_server, monkeypatch):
 
 @pytest.fixture
 def pretend_public(monkeypatch):
-    monkeypatch.setattr(addresses, "is_public", lambda address: address != INSIDE)
+    monkeypatch.setattr(download, "is_public", lambda address: address != INSIDE)
 
 
 def test_which_addresses_are_public():
-    assert [address for address in NOT_PUBLIC.split() if addresses.is_public(address)] == []
-    assert [address for address in PUBLIC.split() if not addresses.is_public(address)] == []
+    assert [address for address in NOT_PUBLIC.split() if download.is_public(address)] == []
+    assert [address for address in PUBLIC.split() if not download.is_public(address)] == []
 
 
 def test_loopback_is_refused_however_it_is_spelt(server, names):

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image, ImageCms, ImageDraw
 
 from mmproc import Limits, MediaPolicy, load_image, load_video
-from mmproc.media import DecodeOptions, open_image, open_source
+from mmproc.media import DecodeOptions, open_image, open_source, open_video
 from tests.media.pictures import card, difference, display_p3, encode
 
 SRGB = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB"))
@@ -79,3 +79,14 @@ def test_other_transparency_lies_on_white():
     window.alpha_composite(logo("black"))
     for image in (logo("black"), logo("navy", "orange"), window, Image.new("RGBA", (9, 9))):
         assert np.array_equal(load_image(image), load_image(image, background="white"))
+
+
+def test_a_list_s_key_tells_of_a_later_transparent_frame():
+    opaque, clear = Image.new("RGB", (8, 8)), Image.new("RGBA", (8, 8))
+
+    def variant(frames, **options):
+        source = open_source(frames, MediaPolicy(), Limits())
+        return open_video(source, DecodeOptions(**options), Limits()).variant
+
+    assert variant([opaque, opaque]) == variant([opaque, clear], background="white") == ""
+    assert variant([opaque, clear]) == variant([clear, clear]) != ""

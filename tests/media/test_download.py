@@ -15,7 +15,7 @@ from PIL import Image
 from mmproc import Limits, MediaPolicy, MMProcError, load_image, load_video
 from mmproc.errors import LimitError, MissingDependencyError, PolicyError, SourceError
 from mmproc.media.sources import download
-from mmproc.media.sources.proxies import proxy_for
+from mmproc.media.sources.http_client import proxy_for
 from tests.media.chat import ask
 from tests.media.clips import PLAIN, numbered, read_numbers
 from tests.media.pictures import encode

@@ -19,7 +19,7 @@ def check_against_pillow(rows, width, colour_type, channels):
     theirs, ours = Image.open(io.BytesIO(data)), bytearray(rows.tobytes())
     _pixels.unfilter(ours, len(rows), width, channels)
     assert ours.startswith(theirs.tobytes())
-    assert np.array_equal(load_image(data), on("white", theirs).convert("RGB"))
+    assert np.array_equal(load_image(data, background="white"), on("white", theirs).convert("RGB"))
 
 
 @each_colour_type

@@ -13,7 +13,7 @@ from PIL import Image, ImageFile
 from mmproc import load_image
 from mmproc.errors import DecodeError
 from mmproc.media import pillow_internals as internals
-from mmproc.media.libtiff import refusing_damage
+from mmproc.media.pillow_internals import refusing_damage
 from tests.media.pictures import card, encode, png_chunk
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="not every build of Pillow exports libtiff")

@@ -13,7 +13,7 @@ from PIL import Image
 from mmproc import Limits, MediaPolicy, load_video
 from mmproc.errors import DecodeError, MissingDependencyError, OptionError
 from mmproc.media import DecodeOptions, open_source, open_video
-from mmproc.media.video import cursor, mp4_index, packets, seeking
+from mmproc.media.video import packets, seeking
 from mmproc.media.video.base import Damage
 from tests.media.chat import ask
 from tests.media.clips import (
@@ -129,7 +129,7 @@ def record_yields(monkeypatch, owner, name):
 @pytest.mark.parametrize("suffix", ["mp4", "mkv", "ts"])
 def test_only_what_is_needed_is_read_and_decoded(suffix, monkeypatch):
     video = reader(LONG.like(f"h264.{suffix}").data)
-    read = record_yields(monkeypatch, cursor, "demux")
+    read = record_yields(monkeypatch, seeking, "demux")
     decoded = record_yields(monkeypatch, seeking._RunDecoder, "_decode_packets")
     assert read_numbers(list(video.frames([11, 191]))) == [11, 191]
     assert 2 <= len(read) < 60
@@ -142,7 +142,7 @@ def test_an_mp4s_index_tells_what_its_packets_do(clip):
         stream = container.streams.video[0]
         everything = list(packets.demux(container, stream))
         source = open_source(clip.data, MediaPolicy(), Limits())
-        indexed = mp4_index.from_mp4_index(source, stream, everything[:16])
+        indexed = packets.from_mp4_index(source, stream, everything[:16])
         scanned = packets.scan(source, stream, everything, Limits(), Damage(allowed=False))
     assert np.array_equal(indexed.pts, scanned.pts)
     assert indexed.keyframes == scanned.keyframes

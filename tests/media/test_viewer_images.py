@@ -15,7 +15,7 @@ from PIL import Image
 from mmproc import Limits, MediaPolicy, load_image
 from mmproc.errors import DecodeError, LimitError, MediaWarning, MissingDependencyError
 from mmproc.media import DecodeOptions, open_image, open_source
-from mmproc.media.images.tiff_segments import read_segments
+from mmproc.media.images.deep_tiff import read_segments
 from tests.media.hdr import BT2020, HLG, PQ, bars, check_bars
 from tests.media.pictures import (
     awkward_pictures,

@@ -19,8 +19,7 @@ from mmproc import checks
 from mmproc.backends.base import Outcome
 from mmproc.backends.remote.replies import read_completion, read_json
 from mmproc.errors import BatchError, LimitError, OptionError
-from mmproc.media.sources.http_client import shared_client
-from mmproc.media.sources.proxies import proxy_for
+from mmproc.media.sources.http_client import proxy_for, shared_client
 from mmproc.media.sources.transfer import THREAD_NAME
 from mmproc.media.sources.urls import printable
 from mmproc.protocols.openai.responses import Failure

@@ -1,1 +1,1 @@
-"""Files of several pages, PDF and TIFF: how many pages there are, where each lies, and drawing a PDF's."""
+"""PDF: drawing its pages with PDFium, and checking with pypdf that each is whole."""

@@ -1,23 +1,281 @@
-"""A PDF file that is checked to be whole and within the limits."""
+"""A PDF that is checked to be whole and within the limits, and every call into PDFium.
+
+PDFium is not thread-safe, even between documents, so one lock covers all of it. Its objects are closed here,
+under that lock, and never left for the garbage collector to close on some other thread.
+"""
 
 from __future__ import annotations
 
+import atexit
+import ctypes
+import io
 import math
+import os
+import re
+import sys
+import time
+import unicodedata
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from typing import Any, BinaryIO
+
+import numpy as np
+import pypdfium2
+from pypdfium2 import raw
 
 from mmproc.errors import DecodeError
+from mmproc.forks import ForkSafeLock, after_fork
+from mmproc.kernel.layout import Pixels, Size
 from mmproc.limits import Limits
-from mmproc.media.arrays import Pixels, Size
-from mmproc.media.decode_options import DecodeOptions
-from mmproc.media.documents import pdfium
+from mmproc.lru import Lru
+from mmproc.media.decode_options import PDF_PASSWORD, DecodeOptions
+from mmproc.media.documents.pdf_objects import OutsideFonts, PdfObjects
 from mmproc.media.sources.base import Encoded
 
+CUT_SHORT = "the PDF is truncated: its data ends early"
+VERSION = f"pdfium {pypdfium2.PDFIUM_INFO.build}"
+
 _POINTS_PER_INCH = 72
+_PAGES_PER_OPENING = 100  # PDFium keeps every object that it has read, a scan's images too, until it closes
+_DRAW_FLAGS = raw.FPDF_ANNOT | raw.FPDF_REVERSE_BYTE_ORDER  # annotations, and RGB rather than BGR
+_TAIL_BYTES = 1 << 16
+_PADDING_BYTES = 1024  # beyond this, readers do not look for the index, and guess at it instead
+_OBJECT = re.compile(rb"\d \d{1,5} obj")
+_INDEX_MARK = b"startxref"
+_OWN_FONTS = "Chrom"  # how the family of each font that is built into PDFium starts
+_XFA = (
+    "the PDF is a dynamic XFA form, whose pages hold only a notice; "
+    "print it to a new PDF from Adobe Reader or Firefox"
+)
+_PORTFOLIO = (
+    "the PDF is a portfolio, whose pages are only a cover; "
+    "take out the files that are attached to it, as `pdfdetach -saveall` does"
+)
+
+
+class _Document:
+    """An open PDF, which reads its file as it needs to."""
+
+    def __init__(self, source: Encoded, password: str | None) -> None:
+        self.pages_drawn = 0
+        with ExitStack() as stack:
+            file = stack.enter_context(source.open())
+            end = _find_end(file, source.size)
+            self.is_cut_short = end is None
+            file.seek(0)
+            if end is not None and end + _PADDING_BYTES < source.size:
+                file = io.BytesIO(file.read(end))
+            pdf, password = _unlock(file, password, is_cut_short=self.is_cut_short)
+            self.pdf = stack.enter_context(closing(pdf))
+            if self.pdf.get_formtype() == raw.FORMTYPE_XFA_FULL:
+                raise DecodeError(_XFA)
+            self.objects = PdfObjects(file, password)
+            if self.objects.is_portfolio() and self.pdf.count_attachments():
+                raise DecodeError(_PORTFOLIO)
+            self.pdf.init_forms()
+            self._opened = stack.pop_all()
+
+    def close(self) -> None:
+        self._opened.close()
+
+
+def _find_end(file: BinaryIO, size: int) -> int | None:
+    """About where the PDF ends and any padding starts, or None if it is cut short.
+
+    PDFium rebuilds a cut file without a word, and leaves blank what is missing. A whole file says where
+    its index is, after its last object.
+    """
+    for start in reversed(range(0, size, _TAIL_BYTES)):
+        file.seek(start)
+        before, mark, rest = file.read(_TAIL_BYTES + len(_INDEX_MARK)).rpartition(_INDEX_MARK)
+        if _OBJECT.search(rest):
+            return None
+        if mark:
+            return start + len(before) + 64  # room for the index's offset, and "%%EOF"
+    return None
+
+
+def _unlock(file: BinaryIO, password: str | None, *, is_cut_short: bool) -> tuple[Any, str | None]:
+    """The document, and the password that it took. One that only restricts printing opens with none."""
+    for attempt in dict.fromkeys([None, password]):
+        try:
+            return pypdfium2.PdfDocument(file, attempt), attempt
+        except pypdfium2.PdfiumError as error:
+            if error.err_code == raw.FPDF_ERR_SECURITY:
+                raise DecodeError("the PDF is encrypted in a way that is not supported") from None
+            if error.err_code != raw.FPDF_ERR_PASSWORD or is_cut_short:
+                raise DecodeError(
+                    CUT_SHORT if is_cut_short else "the PDF is damaged, or has no pages"
+                ) from None
+    if password:
+        raise DecodeError("the PDF is encrypted, and the password that was given does not open it")
+    raise DecodeError(
+        f"the PDF is encrypted and needs a password; set {PDF_PASSWORD}, or pass --pdf-password"
+    )
+
+
+_documents = Lru[Hashable, _Document](max_items=4)
+_lock = ForkSafeLock()
+
+
+def _close_all() -> None:
+    with _lock:
+        for document in _documents.clear():
+            document.close()
+
+
+atexit.register(_close_all)
+after_fork(_close_all)  # a child would share each file's position with its parent
+
+
+@contextmanager
+def _opened(source: Encoded) -> Iterator[_Document]:
+    password = os.environ.get(PDF_PASSWORD) or None
+    key = source.identity(), password
+    with _lock:
+        document = _documents.get(key)
+        if document is not None and document.pages_drawn >= _PAGES_PER_OPENING:
+            _documents.discard(key)
+            document.close()
+            document = None
+        if document is None:
+            document = _Document(source, password)
+            for evicted in _documents.put(key, document).values():
+                evicted.close()
+        yield document
+
+
+def survey(source: Encoded) -> tuple[int, bool]:
+    """The number of pages, and whether the file is cut short."""
+    with _opened(source) as document:
+        return len(document.pdf), document.is_cut_short
+
+
+def page_size(source: Encoded, page: int) -> tuple[float, float]:
+    """The width and height in points, once the page is cropped and turned. Its content is not read."""
+    with _opened(source) as document, _refusing_a_lost_page():
+        width, height = document.pdf.get_page_size(page)
+        unit = document.objects.user_unit(page)
+    return width * unit, height * unit
+
+
+def draw_page(
+    source: Encoded, page: int, size: Size, limits: Limits, on_loss: Callable[[str], None]
+) -> Pixels:
+    """The page on white, with its annotations and form fields, stretched to fill `size`.
+
+    `on_loss` is told the cause if some of the page cannot be shown.
+    """
+    width, height = size
+    pixels = np.full((height, width, 3), 255, np.uint8)
+    with _opened(source) as document, _refusing_a_lost_page(), ExitStack() as stack:
+        started = time.monotonic()
+        document.pages_drawn += 1
+        fonts = OutsideFonts()
+        try:
+            fonts = document.objects.check_page(page, lambda: limits.check_decode_time(started))
+        except DecodeError as error:
+            on_loss(str(error))
+        loaded = stack.enter_context(closing(document.pdf[page]))
+        memory = ctypes.c_void_p(pixels.ctypes.data)
+        bitmap = raw.FPDFBitmap_CreateEx(width, height, raw.FPDFBitmap_BGR, memory, 3 * width)
+        if not bitmap:
+            raise MemoryError
+        stack.callback(raw.FPDFBitmap_Destroy, bitmap)
+        left, top, further_turn = 0, 0, 0
+        placement = (bitmap, loaded, left, top, width, height, further_turn, _DRAW_FLAGS)
+        stack.callback(raw.FPDF_RenderPage_Close, loaded)
+        status = raw.FPDF_RenderPageBitmap_Start(*placement, _pause_at(started + limits.max_decode_seconds))
+        limits.check_decode_time(started)
+        if status != raw.FPDF_RENDER_DONE:
+            raise DecodeError("the PDF is damaged: the page cannot be drawn")
+        if document.pdf.formenv:
+            raw.FPDF_FFLDraw(document.pdf.formenv, *placement)
+        if (fonts.simple or fonts.composite) and (font := _lacking_font(loaded, fonts)) is not None:
+            on_loss(
+                f"the page has text in the font {font!r}, which is not embedded and was not found here; "
+                "install it, or for Chinese, Japanese and Korean `apt install fonts-noto-cjk`"
+            )
+    source.check_unchanged()
+    return pixels
+
+
+def _lacking_font(page: Any, fonts: OutsideFonts) -> str | None:
+    """The name of a font whose visible letters or digits PDFium has left out, or drawn as others.
+
+    This alters the loaded page, so it comes after drawing.
+    """
+    _widen_empty_text(page)
+    checked = set()
+    with closing(page.get_textpage()) as text:
+        for index in range(text.count_chars()):
+            code = raw.FPDFText_GetUnicode(text.raw, index)
+            is_unknown = fonts.composite and raw.FPDFText_HasUnicodeMapError(text.raw, index) == 1
+            if not is_unknown and (code < 128 or not _carries_meaning(code)):
+                continue
+            run = raw.FPDFText_GetTextObject(text.raw, index)
+            if not _is_visible_in_outside_font(run):
+                continue
+            font = raw.FPDFTextObj_GetFont(run)
+            if (glyph := (ctypes.addressof(font.contents), code)) in checked:
+                continue
+            checked.add(glyph)
+            if is_unknown:
+                is_lacking = _font_name(raw.FPDFFont_GetFamilyName, font).startswith(_OWN_FONTS)
+            else:
+                is_lacking = not raw.FPDFFont_GetGlyphPath(font, code, 12)
+            if is_lacking:
+                return _font_name(raw.FPDFFont_GetBaseFontName, font)
+    return None
+
+
+def _widen_empty_text(page: Any) -> None:
+    """PDFium lists no text that has no width, as a lone missing glyph has. An outline gives it some."""
+    for run in page.get_objects(filter=[raw.FPDF_PAGEOBJ_TEXT]):
+        left, _, right, _ = run.get_bounds()
+        if right - left < 0.01 and _is_visible_in_outside_font(run.raw):
+            raw.FPDFTextObj_SetTextRenderMode(run.raw, raw.FPDF_TEXTRENDERMODE_STROKE)
+            raw.FPDFPageObj_SetStrokeWidth(run.raw, 1)
+            raw.FPDFPageObj_Transform(run.raw, 1, 0, 0, 1, 0, 0)  # so that it is measured again
+
+
+def _is_visible_in_outside_font(run: Any) -> bool:
+    """The text that OCR lays over a scan is invisible."""
+    if not run or raw.FPDFTextObj_GetTextRenderMode(run) == raw.FPDF_TEXTRENDERMODE_INVISIBLE:
+        return False
+    return bool(raw.FPDFFont_GetIsEmbedded(raw.FPDFTextObj_GetFont(run)) == 0)
+
+
+def _carries_meaning(code: int) -> bool:
+    """Letters, digits and currency signs. A lost bullet is not worth a refusal."""
+    return code <= sys.maxunicode and unicodedata.category(chr(code)).startswith(("L", "N", "Sc"))
+
+
+def _font_name(getter: Any, font: Any) -> str:
+    name = ctypes.create_string_buffer(256)
+    getter(font, name, len(name))
+    return name.value.decode(errors="replace")
+
+
+def _pause_at(deadline: float) -> Any:
+    """What PDFium asks, between the objects that it draws, whether to stop."""
+    pause = raw.IFSDK_PAUSE(version=1)
+    pause.NeedToPauseNow = type(pause.NeedToPauseNow)(lambda _: time.monotonic() > deadline)
+    return pause
+
+
+@contextmanager
+def _refusing_a_lost_page() -> Iterator[None]:
+    try:
+        yield
+    except pypdfium2.PdfiumError:
+        raise DecodeError("the PDF is damaged: the page cannot be read") from None
 
 
 class Pdf:
     """The pages of a PDF, counted from 0. It holds no open file, and any thread may use it."""
 
-    renderer = f"{pdfium.VERSION}, checked"
+    renderer = f"{VERSION}, checked"
     """For cache keys. A page that was stored with no checks may be blank."""
 
     def __init__(self, source: Encoded, options: DecodeOptions, limits: Limits) -> None:
@@ -25,14 +283,14 @@ class Pdf:
         self._limits = limits
         self._allow_damaged = options.allow_damaged
         self.losses: list[str] = []
-        self.page_count, is_cut_short = pdfium.survey(source)
+        self.page_count, is_cut_short = survey(source)
         if is_cut_short:
-            self._report_loss(pdfium.CUT_SHORT)
+            self._report_loss(CUT_SHORT)
         limits.check("max_frames", self.page_count, "too many pages")
 
     def size(self, page: int, dpi: float) -> Size:
         """In pixels. A part of a pixel counts as a whole one, unless it is only an error of rounding."""
-        sides = (side * dpi / _POINTS_PER_INCH for side in pdfium.page_size(self._source, page))
+        sides = (side * dpi / _POINTS_PER_INCH for side in page_size(self._source, page))
         width, height = (max(math.ceil(round(side, 2)), 1) for side in sides)
         return width, height
 
@@ -40,7 +298,7 @@ class Pdf:
         """Refuses a page that cannot be shown whole, or with `allow_damaged` adds the cause to `losses`."""
         what = f"too many pixels in a page drawn at {size[0]}x{size[1]}; lower its dpi"
         self._limits.check("max_image_pixels", math.prod(size), what)
-        return pdfium.draw_page(self._source, page, size, self._limits, self._report_loss)
+        return draw_page(self._source, page, size, self._limits, self._report_loss)
 
     def _report_loss(self, cause: str) -> None:
         if not self._allow_damaged:

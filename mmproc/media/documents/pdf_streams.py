@@ -152,8 +152,8 @@ def _is_whole_fax(data: bytes, picture: Any) -> bool:
     """Group 4 data is decoded by libtiff, as the one strip of a TIFF. TIFF lacks PDF's other kinds."""
     from PIL import TiffImagePlugin
 
-    from mmproc.media.libtiff import refusing_damage
     from mmproc.media.pil_images import TiffTag
+    from mmproc.media.pillow_internals import refusing_damage
 
     settings = _settings(picture)[-1]
     if _entry(settings, "/K", 0) >= 0 or _entry(settings, "/EncodedByteAlign", False) == True:  # noqa: E712 - pypdf's own type

@@ -6,9 +6,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from mmproc.errors import OptionError
-from mmproc.media.arrays import Pixels, Size
-from mmproc.media.crops import Crop
+from mmproc.kernel.layout import Pixels, Size
 from mmproc.media.decode_options import DecodeOptions
+from mmproc.media.geometry import Crop
 from mmproc.media.hdr import Hdr
 
 

@@ -7,7 +7,8 @@ import io
 import numpy as np
 from PIL import Image
 
-from mmproc.media.arrays import Pixels, laid_on, to_8_bits
+from mmproc.kernel.layout import Pixels
+from mmproc.media.arrays import laid_on, to_8_bits
 from mmproc.media.decode_options import DecodeOptions
 from mmproc.media.hdr import Hdr
 from mmproc.media.images.profiles import is_applied

@@ -1,12 +1,20 @@
-"""The TIFFs that Pillow refuses or misreads, such as float RGB, 16-bit planes and CMYK with alpha."""
+"""The TIFFs that Pillow refuses or misreads, such as float RGB, 16-bit planes and CMYK with alpha.
+
+tifffile reads them, so this is imported only for such a file. It cannot undo some compressions, such as LZW,
+without imagecodecs. But compression works on bytes, whatever they stand for. So each *segment*, a strip or
+a tile, is then wrapped as a TIFF of plain 8-bit grey, which Pillow's libtiff unpacks.
+"""
 
 from __future__ import annotations
 
+import io
 import logging
 import math
+import struct
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -15,16 +23,22 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from mmproc.errors import DecodeError, MissingDependencyError
+from mmproc.kernel.layout import Pixels, Size
 from mmproc.limits import Limits
-from mmproc.media.arrays import Pixels, Size, laid_on, to_8_bits
+from mmproc.media.arrays import laid_on, to_8_bits
 from mmproc.media.decode_options import DecodeOptions
-from mmproc.media.documents.tiff_pages import Directory
+from mmproc.media.geometry import ORIENTATION_TAG, known_orientation
 from mmproc.media.images.base import Picture
 from mmproc.media.images.colour import to_pixels
-from mmproc.media.images.tiff_segments import can_read_segments, read_segments
-from mmproc.media.orientation import ORIENTATION_TAG, known_orientation
+from mmproc.media.images.pillow import load_whole, open_with_pillow
 from mmproc.media.pil_images import BLACK_IS_ZERO, WHITE_IS_ZERO, TiffTag, pixel_aspect
 from mmproc.media.sources.base import Encoded
+
+# LZW, Deflate, PackBits, old Deflate, LZMA and Zstandard.
+_BYTE_COMPRESSIONS = (5, 8, 32773, 32946, 34925, 50000)
+_NO_PREDICTOR, _HORIZONTAL, _FLOATING_POINT = 1, 2, 3
+_LONG = 4  # a type of field
+_HEADER_BYTES = 8
 
 _RGB, _CMYK = 2, 5  # values of TiffTag.PHOTOMETRIC
 _JPEG = 7  # a compression
@@ -39,9 +53,9 @@ logging.getLogger("tifffile").addFilter(lambda _: not getattr(_thread, "reading"
 class DeepTiffPicture(Picture):
     """One page of a TIFF, decoded by tifffile."""
 
-    def __init__(self, source: Encoded, limits: Limits, directory: Directory) -> None:
+    def __init__(self, source: Encoded, limits: Limits, directory_number: int) -> None:
         self._source = source
-        self._directory = directory
+        self._directory_number = directory_number
         with self._open_page() as header:
             self.size = int(header.imagewidth), int(header.imagelength)
             self.orientation = known_orientation(header.tags.valueof(ORIENTATION_TAG))
@@ -65,7 +79,7 @@ class DeepTiffPicture(Picture):
         _thread.reading = True
         try:
             with self._source.open() as file, tifffile.TiffFile(file) as tiff:
-                yield tiff.pages[self._directory.number]
+                yield tiff.pages[self._directory_number]
         finally:
             _thread.reading = False
 
@@ -121,3 +135,65 @@ def _colour_and_alpha(page: Any, photometric: int, samples: NDArray[Any]) -> tup
     if extra_channel == _PREMULTIPLIED:
         colour = np.minimum(colour * np.uint16(255) // np.maximum(alpha, 1), 255).astype(np.uint8)
     return colour, alpha
+
+
+def can_read_segments(page: Any) -> bool:
+    """Whether `read_segments` reads this tifffile page."""
+    has_known_predictor = page.predictor in (_NO_PREDICTOR, _HORIZONTAL, _FLOATING_POINT)
+    has_whole_bytes = page.bitspersample in (8, 16, 32, 64)
+    return page.compression in _BYTE_COMPRESSIONS and has_known_predictor and has_whole_bytes
+
+
+def read_segments(page: Any) -> NDArray[Any]:
+    """(planes, 1, H, W, interleaved channels), as tifffile gives them."""
+    planes, _, height, width, channels = page.shaped
+    rows, columns = (page.tilelength, page.tilewidth) if page.is_tiled else (page.rowsperstrip, width)
+    sample_type = page.dtype.newbyteorder(page.parent.byteorder)
+    out = np.empty(page.shaped, page.dtype)
+    corners = product(range(planes), range(0, height, rows), range(0, width, columns))
+    for (plane, top, left), offset, length in zip(
+        corners, page.dataoffsets, page.databytecounts, strict=False
+    ):
+        target = out[plane, 0, top : top + rows, left : left + columns]
+        page.parent.filehandle.seek(offset)
+        packed = page.parent.filehandle.read(length)
+        unpacked = _unpack(packed, page, columns * channels * sample_type.itemsize, len(target))
+        target[:] = _to_samples(unpacked, page.predictor, sample_type, channels)[:, : target.shape[1]]
+    return out
+
+
+def _unpack(packed: bytes, page: Any, row_bytes: int, rows: int) -> NDArray[Any]:
+    """(rows, row_bytes) uint8."""
+    tags = {
+        TiffTag.WIDTH: row_bytes,
+        TiffTag.HEIGHT: rows,
+        TiffTag.BITS_PER_SAMPLE: 8,
+        TiffTag.COMPRESSION: page.compression,
+        TiffTag.PHOTOMETRIC: BLACK_IS_ZERO,
+        TiffTag.FILL_ORDER: page.fillorder,
+        TiffTag.STRIP_OFFSETS: _HEADER_BYTES,
+        TiffTag.STRIP_BYTE_COUNTS: len(packed),
+    }
+    header = struct.pack("<4sI", b"II*\0", _HEADER_BYTES + len(packed))
+    entries = [struct.pack("<HHII", tag, _LONG, 1, value) for tag, value in tags.items()]
+    no_next_directory = bytes(4)
+    directory = b"".join([struct.pack("<H", len(tags)), *entries, no_next_directory])
+    image = open_with_pillow(io.BytesIO(header + packed + directory))
+    load_whole(image)
+    return np.array(image)
+
+
+def _to_samples(
+    data: NDArray[Any], predictor: int, sample_type: np.dtype[Any], channels: int
+) -> NDArray[Any]:
+    """(rows, columns, channels). A predictor stores each value as its difference from the one to its left."""
+    shape = len(data), -1, channels
+    if predictor == _FLOATING_POINT:  # of bytes, and a row has all its samples' highest bytes first
+        summed = data.reshape(shape).cumsum(axis=1, dtype=np.uint8)
+        by_sample = summed.reshape(len(data), sample_type.itemsize, -1).swapaxes(1, 2).copy()
+        return by_sample.view(sample_type.newbyteorder(">")).reshape(shape)
+    samples = data.view(sample_type).reshape(shape).astype(sample_type.newbyteorder("="))
+    if predictor == _HORIZONTAL:
+        integers = samples.view(f"u{sample_type.itemsize}")
+        integers.cumsum(axis=1, dtype=integers.dtype, out=integers)
+    return samples

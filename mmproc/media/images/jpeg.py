@@ -11,13 +11,13 @@ from dataclasses import dataclass
 from typing import BinaryIO
 
 from mmproc.errors import DecodeError
+from mmproc.kernel.layout import Pixels, Size
 from mmproc.limits import Limits
-from mmproc.media.arrays import Pixels, Size
 from mmproc.media.decode_options import DecodeOptions
+from mmproc.media.geometry import find_orientation
 from mmproc.media.images.base import Picture
 from mmproc.media.images.profiles import is_applied
 from mmproc.media.libjpeg import END, SMALLEST, decode_jpeg
-from mmproc.media.orientation import find_orientation
 from mmproc.media.sources.base import Encoded
 
 _APP1, _APP2, _START_OF_SCAN = 0xE1, 0xE2, 0xDA

@@ -10,14 +10,15 @@ from PIL import Image
 
 from mmproc.cores import available_cores
 from mmproc.errors import DecodeError, MissingDependencyError
-from mmproc.media.arrays import Pixels, Size, to_8_bits
+from mmproc.kernel.layout import Pixels, Size
+from mmproc.media.arrays import to_8_bits
 from mmproc.media.boxes import Span, boxes
 from mmproc.media.decode_options import DecodeOptions
+from mmproc.media.geometry import turned, upright
 from mmproc.media.hdr import Hdr
 from mmproc.media.images.base import Picture
 from mmproc.media.images.colour import to_pixels
 from mmproc.media.images.pillow import decode_with_pillow
-from mmproc.media.orientation import turned, upright
 from mmproc.media.sources.base import Encoded
 
 _SIGNATURE = b"\xff\x0a"

@@ -3,28 +3,45 @@
 from __future__ import annotations
 
 import io
+import struct
+from collections.abc import Callable
 from importlib import import_module
+from itertools import islice
 from typing import Any, BinaryIO
 
 from PIL import Image
 
 from mmproc.errors import DecodeError, LimitError, MissingDependencyError
+from mmproc.kernel.layout import Pixels, Size
 from mmproc.limits import Limits
-from mmproc.media.arrays import Pixels, Size
-from mmproc.media.crops import clean_aperture
+from mmproc.media.boxes import Span, boxes, find_boxes, read_box
 from mmproc.media.decode_options import DecodeOptions
-from mmproc.media.failures import decoder_errors
+from mmproc.media.failures import IMAGE_BYTES_PER_PIXEL, decoder_errors
 from mmproc.media.formats import HEAD_BYTES, identify, mismatch
+from mmproc.media.geometry import clean_aperture
 from mmproc.media.hdr import Hdr
 from mmproc.media.images.base import Picture, check_page
 from mmproc.media.images.colour import to_pixels
-from mmproc.media.images.heif import main_properties, stated_hdr
-from mmproc.media.images.webp import open_webp
-from mmproc.media.libtiff import refusing_damage
 from mmproc.media.pil_images import profile_and_alpha, size_and_orientation, stored_tiff_size
-from mmproc.media.pillow_internals import allocate, keep_what_was_loaded, on_end_of_data
+from mmproc.media.pillow_internals import (
+    allocate,
+    keep_what_was_loaded,
+    load_with_alpha,
+    on_end_of_data,
+    refusing_damage,
+)
 from mmproc.media.sources.base import Encoded
 from mmproc.media.sources.pil import PillowSource
+
+_HeifProperties = list[tuple[bytes, bytes]]
+"""The type of each box, and the start of its body."""
+
+_MAX_PROPERTIES = 1 << 15  # of an AVIF or HEIC
+_MAX_TABLE_BYTES = 1 << 20
+_BODY_BYTES = 32
+
+_SIDE_MASK = (1 << 14) - 1  # WebP's simple formats give a side 14 bits
+_BYTES_BEFORE_SIZE = 16
 
 # Opening by class keeps out formats that run other programs, and leaves the pixel limit to `Limits`.
 _OPENERS = {
@@ -54,8 +71,8 @@ class PillowFilePicture(Picture):
         self.profile, self.has_alpha = profile_and_alpha(image)
         if image.format in ("AVIF", "HEIF"):
             with source.open() as file:
-                properties = main_properties(file, source.size)
-            self.hdr = stated_hdr(properties) or Hdr.from_profile(image.info.get("icc_profile"))
+                properties = _heif_properties(file, source.size)
+            self.hdr = _stated_hdr(properties) or Hdr.from_profile(image.info.get("icc_profile"))
             if image.format == "AVIF":  # libheif crops a HEIC itself
                 self.crop = clean_aperture(dict(properties).get(b"clap", b""), self.size)
 
@@ -92,7 +109,7 @@ def open_with_pillow(file: BinaryIO, limits: Limits | None = None, page: int = 0
     opener = _opener(kind)
     file.seek(0)
     try:
-        image = open_webp(opener, file, limits) if kind == "WebP" else opener(file)
+        image = _open_webp(opener, file, limits) if kind == "WebP" else opener(file)
         if limits:
             limits.check_pixels(*image.size)
         if page > 0:
@@ -152,3 +169,84 @@ def load_whole(image: Any) -> None:
             image.load()
     else:
         image.load()
+
+
+def _heif_properties(file: BinaryIO, size: int) -> _HeifProperties:
+    """A file holds several items, such as tiles and a thumbnail, and each has some of its properties."""
+    meta = next(find_boxes(file, Span(0, size), b"meta"), Span(0, 0))
+    meta = Span(meta.start + 4, meta.end)  # behind its version and flags
+    main_item = int.from_bytes(read_box(file, meta, 8, b"pitm")[4:])
+    numbers = _property_numbers(read_box(file, meta, _MAX_TABLE_BYTES, b"iprp", b"ipma"), main_item)
+    container = next(find_boxes(file, meta, b"iprp", b"ipco"), Span(0, 0))
+    properties = []
+    for number, (kind, body) in enumerate(islice(boxes(file, container), _MAX_PROPERTIES), 1):
+        if number in numbers:
+            file.seek(body.start)
+            properties.append((kind, file.read(min(body.end - body.start, _BODY_BYTES))))
+    return properties
+
+
+def _property_numbers(table: bytes, item: int) -> list[int]:
+    """From the `ipma` box, which lists for each item its id, a count, and that many numbers."""
+    if len(table) < 8:
+        return []
+    id_bytes = 2 if table[0] == 0 else 4
+    number_bytes, mask = (2, 0x7FFF) if table[3] & 1 else (1, 0x7F)  # the top bit means "essential"
+    position = 8
+    while position + id_bytes < len(table):
+        start = position + id_bytes + 1
+        end = start + table[start - 1] * number_bytes
+        if int.from_bytes(table[position : position + id_bytes]) == item:
+            return [
+                int.from_bytes(table[at : at + number_bytes]) & mask for at in range(start, end, number_bytes)
+            ]
+        position = end
+    return []
+
+
+def _stated_hdr(properties: _HeifProperties) -> Hdr | None:
+    for kind, body in properties:
+        if kind == b"colr" and body.startswith(b"nclx"):
+            return Hdr.from_tags(*struct.unpack_from(">HH", body, 4))
+    return None
+
+
+def _open_webp(opener: Callable[[Any], Any], file: BinaryIO, limits: Limits | None) -> Any:
+    """The PIL image that `opener` makes of `file`, once its canvas is known to be within `limits`."""
+    width, height = _canvas_size(file.read(HEAD_BYTES))
+    if limits:
+        limits.check_pixels(width, height)
+    file.seek(0)
+    with decoder_errors(IMAGE_BYTES_PER_PIXEL * width * height):
+        image = opener(_SizeHidden(file))
+    if image.is_animated:  # what no frame covers is transparent, even if no frame has alpha
+        load_with_alpha(image)
+    return image
+
+
+def _canvas_size(head: bytes) -> Size:
+    first_chunk = head[12:16]
+    if first_chunk == b"VP8X":  # extended
+        return _little_endian(head[24:27]) + 1, _little_endian(head[27:30]) + 1
+    if first_chunk == b"VP8L":  # lossless
+        bits = _little_endian(head[21:25])
+        return (bits & _SIDE_MASK) + 1, ((bits >> 14) & _SIDE_MASK) + 1
+    return _little_endian(head[26:28]) & _SIDE_MASK, _little_endian(head[28:30]) & _SIDE_MASK
+
+
+def _little_endian(data: bytes) -> int:
+    return int.from_bytes(data, "little")
+
+
+class _SizeHidden:
+    """A WebP whose first read stops before its size, so that only `Limits` bounds it, not Pillow."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self.seek = file.seek
+        self.tell = file.tell
+
+    def read(self, count: int = -1) -> bytes:
+        if self.tell() == 0:
+            count = min(count, _BYTES_BEFORE_SIZE)
+        return self._file.read(count)

@@ -11,8 +11,9 @@ from typing import BinaryIO
 import numpy as np
 
 from mmproc.errors import DecodeError
+from mmproc.kernel.layout import Pixels, Size
 from mmproc.limits import Limits
-from mmproc.media.arrays import Pixels, Size, laid_on
+from mmproc.media.arrays import laid_on
 from mmproc.media.decode_options import DecodeOptions
 from mmproc.media.images.base import Picture
 from mmproc.media.images.profiles import is_applied

@@ -11,7 +11,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from mmproc.media.arrays import Pixels
+from mmproc.kernel.layout import Pixels
 from mmproc.media.decode_options import DecodeOptions
 
 # The mean difference in levels, over a grid of colours. PAL's primaries with a gamma of 2.2 are 3.4 from

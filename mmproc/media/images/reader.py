@@ -7,21 +7,57 @@ from __future__ import annotations
 
 import math
 import time
+from typing import TYPE_CHECKING
 
 from mmproc import checks
 from mmproc.errors import DecodeError, OptionError
+from mmproc.kernel.layout import Pixels, Size
 from mmproc.limits import Limits
-from mmproc.media.arrays import Pixels, Size, size_of, stretch
+from mmproc.media.arrays import channels_last, laid_on, size_of, stretch, to_8_bits
 from mmproc.media.decode_options import CHOSEN_BACKGROUND, DecodeOptions
-from mmproc.media.documents.pages import is_pdf
 from mmproc.media.failures import IMAGE_BYTES_PER_PIXEL, decoder_errors
 from mmproc.media.formats import HEAD_BYTES, PDF, identify
-from mmproc.media.images.array import ArrayPicture
+from mmproc.media.geometry import turned, upright
 from mmproc.media.images.base import Picture, check_page
 from mmproc.media.images.profiles import is_applied
-from mmproc.media.orientation import turned, upright
-from mmproc.media.sources.base import Encoded, Source
-from mmproc.media.sources.memory import ArraySource, FrameList
+from mmproc.media.sources.base import ArraySource, Encoded, FrameList, Source
+
+if TYPE_CHECKING:
+    from mmproc.media.documents.pdf import Pdf
+
+DEFAULT_DPI = 200
+
+
+def open_image(
+    source: Source, options: DecodeOptions, limits: Limits, page: int | None = None, dpi: float | None = None
+) -> ImageReader:
+    """Read the headers of an image, or of a PDF's page as it measures at `dpi`.
+
+    `page` counts from 0. Without it, a PDF or a TIFF of several pages is refused.
+    """
+    number = 0 if page is None else checks.integer("page", page, most=math.inf)
+    if dpi is not None:
+        dpi = checks.positive("dpi", dpi)
+        if not is_pdf(source):
+            raise OptionError(f"{source.name}: dpi applies only to a PDF, since an image has its own pixels")
+    with source.reading():
+        picture = _open_picture(source, options, limits, number, dpi)
+        if min(picture.size) <= 0:
+            raise DecodeError("the image has no pixels")
+        if not picture.is_drawn:  # which is held to the limit at the size that it is drawn at
+            limits.check_pixels(*picture.size)
+            limits.check_pixels(*_square_size(picture))
+        if page is None and picture.page_count > 1:
+            raise OptionError(
+                f"it has {picture.page_count:,} pages, and an image is one; choose it with `page`, from 0, "
+                "or send them all as a `document` part (--document, with --pages to choose)"
+            )
+    return ImageReader(source, picture, options, limits)
+
+
+def is_pdf(source: Source) -> bool:
+    with source.reading():
+        return isinstance(source, Encoded) and source.kind() == PDF
 
 
 class ImageReader:
@@ -31,6 +67,8 @@ class ImageReader:
     """The upright (width, height)."""
     variant: str
     """What sets these pixels apart from a plain decoding of the file, for the cache key. Usually empty."""
+    choices: list[str]
+    """The words of `variant` for what the options left to the picture: its profile and its background."""
     losses: list[str]
     """With `allow_damaged`, what was wrong with the file. It is complete once `decode` has run."""
 
@@ -41,7 +79,8 @@ class ImageReader:
         self._limits = limits
         self._square_size = _square_size(picture)
         self.size = turned(self._square_size, picture.orientation)
-        self.variant = _variant(picture, options)
+        self.choices = _choices(picture, options)
+        self.variant = ", ".join([*_treatments(picture), *self.choices])
         self.losses = list(picture.losses)
 
     def decode(self, at_least: Size | None = None) -> Pixels:
@@ -84,43 +123,22 @@ def _square_size(picture: Picture) -> Size:
     return (round(width * aspect), height) if aspect > 1 else (width, round(height / aspect))
 
 
-def _variant(picture: Picture, options: DecodeOptions) -> str:
-    """These words are hashed into cache keys, so changing one loses the entries that have it."""
+def _treatments(picture: Picture) -> list[str]:
+    """These words and those of `_choices` are hashed into cache keys, so changing one loses its entries."""
     done = {
         "tone-mapped": picture.hdr is not None,
         "cropped": picture.crop is not None,
         "square pixels": picture.pixel_aspect != 1,
+    }
+    return [*picture.treatments, *(word for word, is_done in done.items() if is_done)]
+
+
+def _choices(picture: Picture, options: DecodeOptions) -> list[str]:
+    done = {
         "far profile": options.apply_color_profile is None and is_applied(picture.profile, options),
         CHOSEN_BACKGROUND: options.background is None and picture.has_alpha,
     }
-    return ", ".join([*picture.treatments, *(word for word, is_done in done.items() if is_done)])
-
-
-def open_image(
-    source: Source, options: DecodeOptions, limits: Limits, page: int | None = None, dpi: float | None = None
-) -> ImageReader:
-    """Read the headers of an image, or of a PDF's page as it measures at `dpi`.
-
-    `page` counts from 0. Without it, a PDF or a TIFF of several pages is refused.
-    """
-    number = 0 if page is None else checks.integer("page", page, most=math.inf)
-    if dpi is not None:
-        dpi = checks.positive("dpi", dpi)
-        if not is_pdf(source):
-            raise OptionError(f"{source.name}: dpi applies only to a PDF, since an image has its own pixels")
-    with source.reading():
-        picture = _open_picture(source, options, limits, number, dpi)
-        if min(picture.size) <= 0:
-            raise DecodeError("the image has no pixels")
-        if not picture.is_drawn:  # which is held to the limit at the size that it is drawn at
-            limits.check_pixels(*picture.size)
-            limits.check_pixels(*_square_size(picture))
-        if page is None and picture.page_count > 1:
-            raise OptionError(
-                f"it has {picture.page_count:,} pages, and an image is one; choose it with `page`, from 0, "
-                "or send them all as a `document` part (--document, with --pages to choose)"
-            )
-    return ImageReader(source, picture, options, limits)
+    return [word for word, is_done in done.items() if is_done]
 
 
 def _open_picture(
@@ -162,7 +180,6 @@ def _open_file(
             return JpegXlPicture(source, file)
         if kind == PDF:
             from mmproc.media.documents.pdf import Pdf
-            from mmproc.media.images.pdf import PdfPicture
 
             return PdfPicture(Pdf(source, options, limits), page, dpi)
         if kind == "TIFF":
@@ -172,3 +189,37 @@ def _open_file(
         from mmproc.media.images.pillow import PillowFilePicture, open_with_pillow
 
         return PillowFilePicture(source, open_with_pillow(file, limits, page), page)
+
+
+class ArrayPicture(Picture):
+    """The caller's array, of any layout and sample type."""
+
+    def __init__(self, source: ArraySource) -> None:
+        self._samples = channels_last(source.array)
+        self.size = size_of(self._samples)
+        self.has_alpha = self._samples.shape[2] in (2, 4)
+
+    def decode(self, options: DecodeOptions, at_least: Size | None) -> Pixels:
+        return laid_on(to_8_bits(self._samples), options.background)
+
+
+class PdfPicture(Picture):
+    """One page, whose `size` is what it measures at `dpi`."""
+
+    is_drawn = True
+
+    def __init__(self, pdf: Pdf, page: int, dpi: float | None) -> None:
+        check_page(page, pdf.page_count)
+        self._pdf = pdf
+        self._page = page
+        dpi = dpi or DEFAULT_DPI
+        self.size = pdf.size(page, dpi)
+        self.page_count = pdf.page_count
+        self.treatments = [f"{pdf.renderer} at {dpi:g} dpi"]
+        self.losses = pdf.losses
+
+    def decode(self, options: DecodeOptions, at_least: Size | None) -> Pixels:
+        width, height = self.size
+        if at_least and at_least[0] <= width and at_least[1] <= height:
+            return self._pdf.draw(self._page, at_least)
+        return self._pdf.draw(self._page, self.size)

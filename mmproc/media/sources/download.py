@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import socket
 import time
 from contextlib import closing, suppress
+from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 
 import httpx
 
 from mmproc.errors import PolicyError, SourceError
-from mmproc.media.sources.addresses import public_addresses
 from mmproc.media.sources.base import Encoded
-from mmproc.media.sources.http_client import shared_client
-from mmproc.media.sources.proxies import proxy_for
+from mmproc.media.sources.http_client import proxy_for, shared_client
 from mmproc.media.sources.transfer import Transfer
 from mmproc.retries import backoff, is_transient, retry_after
+
+_GLOBAL_IPV6 = ip_network("2000::/3")
+_NAT64 = ip_network("64:ff9b::/96")
+# Some versions of Python count these as global. The second is Azure's address for a machine's own host.
+_INTERNAL_IPV4 = (ip_network("192.0.0.0/24"), ip_network("168.63.129.16/32"))
 
 _MAX_REDIRECTS = 10
 _RETRIES, _FIRST_PAUSE, _LONGEST_PAUSE = 3, 0.1, 1.0  # pauses in seconds
@@ -113,6 +118,35 @@ def _send_to_public_address(request: httpx.Request, port: int) -> httpx.Response
         with suppress(httpx.ConnectError, httpx.ConnectTimeout):
             return send(address)
     return send(last)
+
+
+def public_addresses(host: str, port: int) -> list[str]:
+    """Look a host up, and refuse it unless all its addresses are public.
+
+    The caller must connect to one of these, since a second lookup may give another answer. The resolver also
+    turns spellings such as "0x7f.1" into the usual one.
+    """
+    answers = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    addresses = list(dict.fromkeys(str(socket_address[0]) for *_, socket_address in answers))
+    if not all(map(is_public, addresses)):
+        raise PolicyError(
+            f"the host {host} has a private, loopback or link-local address "
+            "(MediaPolicy.allow_private_addresses)"
+        )
+    return addresses
+
+
+def is_public(text: str) -> bool:
+    """Whether an IP address is of a host on the internet. An IPv6 form of an IPv4 address counts as that."""
+    address = ip_address(text)
+    if isinstance(address, IPv6Address):
+        inner = IPv4Address(address.packed[-4:]) if address in _NAT64 else None
+        inner = inner or address.ipv4_mapped or address.sixtofour
+        if inner is None:
+            return address in _GLOBAL_IPV6 and address.is_global
+        address = inner
+    is_internal = address.is_multicast or any(address in network for network in _INTERNAL_IPV4)
+    return address.is_global and not is_internal
 
 
 def _check_status(response: httpx.Response) -> None:

@@ -18,8 +18,7 @@ from blake3 import blake3
 from mmproc.errors import SourceError, located
 from mmproc.lru import Lru
 from mmproc.media.formats import PDF
-from mmproc.media.sources.base import Encoded, Source
-from mmproc.media.sources.memory import BytesSource
+from mmproc.media.sources.base import BytesSource, Encoded, Source
 
 CHUNK_BYTES = 1 << 20
 _MAX_BYTES_IN_MEMORY = 16 << 20

@@ -1,4 +1,4 @@
-"""The process's HTTP clients, and keeping their requests out of the logs."""
+"""The process's HTTP clients: which proxy they use, and keeping their requests out of the logs."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ import logging
 import threading
 from collections.abc import Hashable
 from http.cookiejar import CookieJar, DefaultCookiePolicy
+from ipaddress import ip_address, ip_network
+from urllib.request import getproxies
 
 import httpx
 
@@ -60,3 +62,29 @@ def _may_log(_: logging.LogRecord) -> bool:
 
 for _name in _LOGGERS:
     logging.getLogger(_name).addFilter(_may_log)
+
+
+def proxy_for(scheme: str, host: str, port: int) -> str | None:
+    """The proxy's URL, or None to connect directly. An IPv6 `host` comes without its brackets.
+
+    httpx can read the environment's variables itself, but it refuses every URL if `NO_PROXY` has an entry
+    such as `[::1]` or `fd00::/8`, and it does not tell which URLs go through a proxy.
+    """
+    settings = getproxies()
+    proxy = settings.get(scheme) or settings.get("all")
+    exemptions = settings.get("no", "").lower().replace(",", " ").split()
+    if not proxy or any(_exempts(entry.removeprefix(f"{scheme}://"), host, port) for entry in exemptions):
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"
+
+
+def _exempts(entry: str, host: str, port: int) -> bool:
+    """An entry is "*", a domain, an address or a network such as "10.0.0.0/8", and may end in a port."""
+    if entry.count(":") == 1 or "]:" in entry:
+        entry = entry.removesuffix(f":{port}")
+    if entry in ("*", host):
+        return True
+    try:
+        return ip_address(host) in ip_network(entry.strip("[]"), strict=False)
+    except ValueError:  # one of the two is a name
+        return host.endswith("." + entry.lstrip("*."))

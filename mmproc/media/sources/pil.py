@@ -10,8 +10,7 @@ from PIL import Image
 from mmproc.errors import DecodeError
 from mmproc.forks import ForkSafeLock
 from mmproc.media.failures import IMAGE_BYTES_PER_PIXEL
-from mmproc.media.libtiff import refusing_damage
-from mmproc.media.orientation import ORIENTATION_TAG, known_orientation
+from mmproc.media.geometry import ORIENTATION_TAG, known_orientation
 from mmproc.media.pil_images import (
     profile_and_alpha,
     size_and_orientation,
@@ -19,7 +18,7 @@ from mmproc.media.pil_images import (
     strips,
     tiff_pixel_aspect,
 )
-from mmproc.media.pillow_internals import has_lost_its_file, is_unloaded
+from mmproc.media.pillow_internals import has_lost_its_file, is_unloaded, refusing_damage
 from mmproc.media.sources.base import Source
 
 _file_lock = ForkSafeLock()  # a PIL image reads its file on first use, which two threads must not share

@@ -19,9 +19,8 @@ import numpy as np
 from mmproc.errors import MMProcError, SourceError, located
 from mmproc.limits import Limits
 from mmproc.media.formats import identify
-from mmproc.media.sources.base import Borrowed, Encoded, Source
+from mmproc.media.sources.base import ArraySource, Borrowed, BytesSource, Encoded, FrameList, Source
 from mmproc.media.sources.files import CHUNK_BYTES, FileSource, spool
-from mmproc.media.sources.memory import ArraySource, BytesSource, FrameList
 from mmproc.media.sources.policy import MediaPolicy
 from mmproc.media.sources.storage import ObjectDownload
 from mmproc.media.sources.transfer import FailedDownload

@@ -3,6 +3,6 @@
 `reader.open_video` chooses a reader. For a file, `track` first maps the stream without decoding it, and
 `seeking` then decodes the wanted frames by that map. Two words recur:
 
-- A packet's *position* is its place in the file.
-- A frame's *index* is its place on screen. With B-frames, the two orders differ.
+- A packet's *position* counts packets in the order of the file.
+- A frame's *index* counts frames in the order of the screen. With B-frames, the two orders differ.
 """

@@ -9,18 +9,17 @@ from typing import BinaryIO
 
 import numpy as np
 
+from mmproc.kernel.layout import Pixels, Size
 from mmproc.limits import Limits
-from mmproc.media.arrays import Pixels, Size
 from mmproc.media.decode_options import DecodeOptions
 from mmproc.media.images.colour import to_pixels
 from mmproc.media.images.pillow import open_with_pillow
 from mmproc.media.sources.base import Encoded
-from mmproc.media.video.base import VideoReader
-from mmproc.media.video.timing import Timing
+from mmproc.media.video.base import Timing, VideoReader
 
 _DEFAULT_MS = 100  # browsers show a frame this long if it asks for 10 ms or less
 _RIFF_HEADER_BYTES = 12
-# A chunk's type and length and, if it is a frame, its place and size (skipped) and its milliseconds.
+# A chunk's type and length and, if it is a frame, its offset and size (skipped) and its milliseconds.
 _CHUNK_HEAD = struct.Struct("<4sI12x3s")
 
 

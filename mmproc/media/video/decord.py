@@ -15,15 +15,15 @@ import numpy as np
 from av.video.frame import PictureType
 
 from mmproc.errors import DecodeError, MissingDependencyError, OptionError
+from mmproc.kernel.layout import Pixels, Size
 from mmproc.limits import Limits
-from mmproc.media.arrays import Pixels, Size
 from mmproc.media.decode_options import DecodeOptions
 from mmproc.media.failures import is_lack_of_memory
 from mmproc.media.sources.base import Encoded
 from mmproc.media.sources.files import FileSource, SpooledSource
+from mmproc.media.video.base import Progress
 from mmproc.media.video.pyav import PyAVReader
 from mmproc.media.video.seeking import decode_frames
-from mmproc.media.video.timing import Progress
 
 _CODECS = ("h264", "hevc", "vp8", "vp9", "mpeg4", "mjpeg")
 _DEMUXERS = ("mov", "matroska", "avi")

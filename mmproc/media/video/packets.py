@@ -1,4 +1,4 @@
-"""The times and keyframes of a stream's packets, found by reading them all.
+"""A stream's packets: their times and keyframes, and the order in which they are shown.
 
 Headers lie about frame counts, rates and durations, or leave them out. Packets do not.
 """
@@ -7,8 +7,10 @@ from __future__ import annotations
 
 import time
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
+from itertools import pairwise
 from typing import NamedTuple, TypeAlias, cast
 
 import av
@@ -21,9 +23,8 @@ from numpy.typing import NDArray
 
 from mmproc.limits import Limits
 from mmproc.media.sources.base import Encoded
-from mmproc.media.video.base import Damage
-from mmproc.media.video.timing import Progress
-from mmproc.media.video.truncation import CUT_SHORT
+from mmproc.media.video.base import Damage, Progress, Timing
+from mmproc.media.video.headers import CUT_SHORT, display_delays
 
 Integers = NDArray[np.int64]
 VideoPacket: TypeAlias = "Packet[VideoStream]"
@@ -33,6 +34,17 @@ _VP8_SHOWN = 0x10
 _PLACEHOLDER_BYTES = 8  # Xvid marks some of its empty frames as keyframes
 _CHECK_EVERY = 1024  # packets
 _FAIR_SAMPLE = 1 << 15  # packets from which the rest of a file is judged
+
+_INDEXED_CODECS = ("h264", "hevc", "libdav1d", "vp9")
+_KEYFRAME, _DISCARD = 1, 2  # the flags of an index entry
+_FLAG_BITS = 2
+_FLAG_MASK = _KEYFRAME | _DISCARD
+
+_LONGEST_GAP = 60  # seconds between broadcast packets; more is a new clock
+_RAW_STREAM_FPS = 25  # FFmpeg's own default
+
+MAX_REORDER = 16
+"""The frames by which H.264 and HEVC may show a frame away from where it is stored."""
 
 
 class Keyframe(NamedTuple):
@@ -175,3 +187,129 @@ class _ScanGuard:
             self._limits.check(
                 "max_source_frames", count, "too many frames in the file, by its size and duration"
             )
+
+
+def from_mp4_index(
+    source: Encoded, stream: VideoStream, opening: Sequence[VideoPacket]
+) -> PacketTable | None:
+    """What `scan` would give, or None if the index cannot be trusted to tell.
+
+    It is trusted only if it predicts `opening`, the stream's first few packets.
+    """
+    entries = stream.index_entries
+    count = stream.frames
+    if stream.codec_context.name not in _INDEXED_CODECS or len(entries) != count or len(opening) >= count:
+        return None
+    with source.open() as file:
+        delays = display_delays(file, source.size, stream.id, count)
+    if delays is None or not opening or opening[0].pts is None or stream.duration is None:
+        return None
+
+    dts, flags = _times_and_flags(stream)
+    if (flags & _DISCARD).any():
+        return None
+    is_keyframe = (flags & _KEYFRAME) != 0
+    pts = dts + delays
+    pts += opening[0].pts - pts[0]
+    for position, packet in enumerate(opening):
+        if packet.pts != int(pts[position]) or packet.is_keyframe != is_keyframe[position]:
+            return None
+
+    keyframes = [
+        Keyframe(position, int(pts[position]), entries[position].pos, entries[position].size)
+        for position in np.flatnonzero(is_keyframe).tolist()
+    ]
+    lengths = np.zeros(count, np.int64)  # only that of the last frame on screen is needed
+    lengths[pts.argmax()] = pts.min() + stream.duration - pts.max()
+    return PacketTable(pts, dts, lengths, hidden=[], keyframes=keyframes)
+
+
+def _times_and_flags(stream: VideoStream) -> tuple[Integers, Integers]:
+    """Both are read in one pass, as one number, since touching each entry from Python is all the cost."""
+    entries = stream.index_entries
+    numbers = ((entry.timestamp << _FLAG_BITS) | (entry.flags & _FLAG_MASK) for entry in entries)
+    packed = np.fromiter(numbers, np.int64, len(entries))
+    return packed >> _FLAG_BITS, packed & _FLAG_MASK
+
+
+@dataclass(frozen=True)
+class DisplayOrder:
+    """The frames that a player shows."""
+
+    positions: Integers
+    """The packet of each frame, by index."""
+    timing: Timing
+    is_unknown: bool
+    """The codec reorders frames but the file does not say how, so `positions` is only the stored order."""
+
+
+@dataclass(frozen=True)
+class _Clock:
+    """A time for every packet."""
+
+    stamps: Integers
+    lengths: Integers
+    tick: Fraction
+    """The unit of both, in seconds."""
+    claimed_rates: list[float]
+
+
+def display_order(stream: VideoStream, demuxer: str, table: PacketTable, first_position: int) -> DisplayOrder:
+    """Sort the packets by time. `first_position` is the packet of the first frame that the decoder gave."""
+    clock = _choose_clock(stream, demuxer, table, first_position)
+    stamps = clock.stamps
+    is_unknown = bool(stream.codec_context.has_b_frames and (np.diff(stamps) >= 0).all())
+
+    positions = np.argsort(stamps, kind="stable")
+    if not (is_unknown and table.hidden):
+        # What lies before the first frame refers to frames that were cut away.
+        first_index = np.flatnonzero(positions == first_position)[0]
+        positions = positions[first_index:]
+    positions = positions[~np.isin(positions, table.hidden)]
+
+    times = (stamps[positions] - stamps[positions[0]]) * float(clock.tick.numerator) / clock.tick.denominator
+    last_length = max(float(int(clock.lengths[positions[-1]]) * clock.tick), 0)
+    return DisplayOrder(positions, Timing.measured(times, last_length, clock.claimed_rates), is_unknown)
+
+
+def _choose_clock(stream: VideoStream, demuxer: str, table: PacketTable, first_position: int) -> _Clock:
+    """Presentation times if the file has them, else decoding times, else a count at the stream's rate."""
+    pts = _restore_lost_times(table.pts, first_position) if demuxer == "matroska" else table.pts
+    if demuxer != "avi" and _tells_time(pts):  # an AVI stores none, and FFmpeg guesses them
+        stamps = pts
+    elif _tells_time(table.dts):
+        stamps = table.dts
+    else:
+        rate = Fraction(stream.guessed_rate or _RAW_STREAM_FPS)
+        counts = np.arange(len(table.dts))
+        return _Clock(counts, np.ones_like(counts), 1 / rate, [float(rate)])
+    tick = stream.time_base or Fraction(1)
+    if demuxer in ("mpegts", "mpeg") and _tells_time(table.dts):
+        stamps = _join_recordings(stamps, np.diff(table.dts), tick)
+    rates = [float(rate) for rate in (stream.average_rate, stream.guessed_rate) if rate]
+    return _Clock(stamps, table.lengths, tick, rates)
+
+
+def _tells_time(stamps: Integers) -> bool:
+    """Whether every packet has a time, and the times are not all the same."""
+    return bool(stamps.min() != UNKNOWN and (len(stamps) == 1 or stamps.min() < stamps.max()))
+
+
+def _restore_lost_times(pts: Integers, first_position: int) -> Integers:
+    """Cutting a Matroska file can leave packets before 0, which lose their time. Put them before the rest."""
+    if pts[first_position] == UNKNOWN:
+        return pts
+    is_near_start = np.arange(len(pts)) < first_position + MAX_REORDER
+    return np.where((pts == UNKNOWN) & is_near_start, pts[first_position] - 1, pts)
+
+
+def _join_recordings(stamps: Integers, steps: Integers, tick: Fraction) -> Integers:
+    """Where files were joined end to end the clock jumps. Make each part follow the one before."""
+    joins = np.flatnonzero((steps < 0) | (steps * float(tick) > _LONGEST_GAP)) + 1
+    if len(joins) == 0:
+        return stamps
+    usual_step = max(int(np.median(steps)), 1)
+    parts = np.split(stamps.copy(), joins)
+    for before, part in pairwise(parts):
+        part += before.max() + usual_step - part.min()
+    return np.concatenate(parts)

@@ -3,31 +3,32 @@
 from __future__ import annotations
 
 import time
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Generator, Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass
 from itertools import chain, islice
 
 import av
 from av.video.codeccontext import VideoCodecContext
 from av.video.frame import PictureType
 
+from mmproc.cores import available_cores
 from mmproc.errors import DecodeError
 from mmproc.limits import Limits
 from mmproc.media.sources.base import Encoded
-from mmproc.media.video.cursor import PacketCursor
-from mmproc.media.video.display_order import MAX_REORDER
-from mmproc.media.video.runs import Run, plan_runs
+from mmproc.media.video.container import decoder_of, decoder_options, open_container
+from mmproc.media.video.packets import MAX_REORDER, Keyframe, VideoPacket, demux
 from mmproc.media.video.track import NOT_SHOWN, Track
+
+_MAX_THREADS = 16  # FFmpeg advises no more
+_LONGEST_GAP_READ = 64  # packets; a longer gap is crossed by seeking
 
 _Frames = Iterator[av.VideoFrame]
 _IndexedFrames = Iterator[tuple[int, av.VideoFrame]]
 
 _MAX_EMPTY_AT_END = 2  # packets that show no frame; more of them mean damage
-
-
-class _MissedFrameError(DecodeError):
-    """A frame did not come out. Starting further back may bring it."""
 
 
 def decode_frames(
@@ -55,6 +56,47 @@ def decode_frames(
     raise DecodeError(message)
 
 
+@dataclass
+class PacketRun:
+    """The packets at positions `start` to `end`, both included, which give the frames at `indices`."""
+
+    start: int
+    end: int
+    indices: list[int]
+
+
+def plan_runs(track: Track, indices: list[int], extra_keyframes: int = 0) -> list[PacketRun]:
+    """Group the frames at rising `indices` into runs, each of which starts at a keyframe.
+
+    With a keyframe every 12 packets, frames 3, 7 and 40 make two runs: packets 0 to 7, and 36 to 40.
+    Runs that touch are joined. With `extra_keyframes`, each starts that many keyframes earlier than it must.
+    """
+    keyframes = [keyframe.position for keyframe in track.keyframes]
+    # Where the map is in doubt, a frame may lie in any packet near the one that it names.
+    margin = MAX_REORDER if track.order_unknown or extra_keyframes > 0 else 0
+    runs: list[PacketRun] = []
+    for index in indices:
+        position = int(track.positions[index])
+        number = bisect_right(keyframes, position - margin) - 1
+        if number >= 0 and track.index_at[keyframes[number]] > index:
+            number -= 1  # the frame is shown before its keyframe, so it refers to frames before that
+        number -= extra_keyframes
+        start = keyframes[number] if number >= 0 else 0
+        end = position + margin
+        if runs and start <= runs[-1].end + 1:
+            run = runs[-1]
+            run.start = min(run.start, start)
+            run.end = max(run.end, end)
+            run.indices.append(index)
+        else:
+            runs.append(PacketRun(start, end, [index]))
+    return runs
+
+
+class _MissedFrameError(DecodeError):
+    """A frame did not come out. Starting further back may bring it."""
+
+
 class _RunDecoder:
     """Decodes one run in three steps: decode its packets, give each frame its index, and pick the wanted.
 
@@ -69,7 +111,14 @@ class _RunDecoder:
     """
 
     def __init__(
-        self, cursor: PacketCursor, track: Track, run: Run, limits: Limits, started: float, *, is_retry: bool
+        self,
+        cursor: PacketCursor,
+        track: Track,
+        run: PacketRun,
+        limits: Limits,
+        started: float,
+        *,
+        is_retry: bool,
     ) -> None:
         self._cursor = cursor
         self._track = track
@@ -195,3 +244,85 @@ def _can_skip_unreferenced(codec: VideoCodecContext) -> bool:
         return False
     temporal_layers = (record[21] >> 3) & 0b111
     return temporal_layers == 1
+
+
+class PacketCursor:
+    """An open video file that always knows the position of its next packet.
+
+    `codec` is the stream's decoder. Moving may reopen the file, and `codec` is then a new one.
+    """
+
+    def __init__(self, source: Encoded, track: Track, limits: Limits, threads: int) -> None:
+        self._source = source
+        self._track = track
+        self._limits = limits
+        self._threads = threads
+        self._keyframes = {keyframe.position: keyframe for keyframe in track.keyframes}
+        self._can_seek = True
+        self._position = 0
+        self._opened = ExitStack()
+        self._reopen()
+
+    def close(self) -> None:
+        self._opened.close()
+
+    def move_to(self, start: int) -> None:
+        """Make `start`, a keyframe or 0, the next packet.
+
+        A long gap is crossed by seeking. Once a seek has missed its packet, gaps are read through.
+        """
+        if self._can_seek and start - self._position > _LONGEST_GAP_READ:
+            self._can_seek = self._seek(self._keyframes[start])
+            if not self._can_seek:
+                self._reopen()
+        if start < self._position:
+            self._reopen()
+        for _ in islice(self._packets, start - self._position):
+            pass
+        self._position = start
+
+    def read_through(self, end: int) -> Iterator[tuple[int, VideoPacket]]:
+        """The positions and packets from here up to and including `end`, or to the end of the file."""
+        for packet in islice(self._packets, end + 1 - self._position):
+            position = self._position
+            self._position += 1
+            yield position, packet
+
+    def _reopen(self) -> None:
+        self.close()
+        self._container = self._opened.enter_context(open_container(self._source, self._limits))
+        streams = self._container.streams.video
+        self._stream = next(stream for stream in streams if stream.index == self._track.stream_index)
+        self.codec = decoder_of(self._stream)
+        self.codec.options = decoder_options(self._limits)
+        self.codec.thread_type = "AUTO"
+        self.codec.thread_count = _decoder_threads(self._threads)
+        self._packets = demux(self._container, self._stream)
+        self._position = 0
+
+    def _seek(self, keyframe: Keyframe) -> bool:
+        """Whether the keyframe was found, and is now the next packet. If not, the position is lost."""
+        if keyframe.pts is None or keyframe.offset is None:
+            return False
+        target = keyframe.pts
+        if len(self._stream.index_entries) == 0 or "mpeg" in self._track.demuxer:
+            # With no index, a seek lands on any packet near the time, so aim a second early.
+            target -= int(1 / (self._stream.time_base or 1))
+        with suppress(av.FFmpegError):
+            self._container.seek(target, stream=self._stream)
+            packets = demux(self._container, self._stream)
+            for packet in packets:
+                if (packet.pos, packet.size, packet.pts) == (keyframe.offset, keyframe.size, keyframe.pts):
+                    self._packets = chain([packet], packets)
+                    self._position = keyframe.position
+                    return True
+                if (packet.pos or 0) > keyframe.offset:
+                    break
+        return False
+
+
+def _decoder_threads(cores: int) -> int:
+    """Frame threads mostly wait on each other, so filling every core takes several threads for each."""
+    available = available_cores()
+    has_every_core = available > 1 and cores >= available
+    return min(3 * cores if has_every_core else cores, _MAX_THREADS)

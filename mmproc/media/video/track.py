@@ -14,14 +14,13 @@ from av.container import InputContainer
 from av.video.stream import VideoStream
 
 from mmproc.errors import DecodeError
+from mmproc.kernel.layout import Size
 from mmproc.limits import Limits
-from mmproc.media.arrays import Size
-from mmproc.media.crops import Crop
 from mmproc.media.failures import VIDEO_BYTES_PER_PIXEL, decoder_errors
+from mmproc.media.geometry import Crop, matrix_orientation
 from mmproc.media.hdr import Hdr
-from mmproc.media.orientation import matrix_orientation
 from mmproc.media.sources.base import Encoded
-from mmproc.media.video.base import Damage
+from mmproc.media.video.base import Damage, Progress, Timing
 from mmproc.media.video.container import (
     decoder_options,
     demuxer_name,
@@ -29,13 +28,18 @@ from mmproc.media.video.container import (
     open_container,
     video_streams,
 )
-from mmproc.media.video.display_order import display_order
-from mmproc.media.video.matroska import matroska_crop
-from mmproc.media.video.mp4 import has_bad_track_id, mp4_crop
-from mmproc.media.video.mp4_index import from_mp4_index
-from mmproc.media.video.packets import Integers, Keyframe, PacketTable, VideoPacket, demux, scan, up_to_damage
-from mmproc.media.video.timing import Progress, Timing
-from mmproc.media.video.truncation import CUT_SHORT, is_cut_short
+from mmproc.media.video.headers import CUT_SHORT, has_bad_track_id, is_cut_short, matroska_crop, mp4_crop
+from mmproc.media.video.packets import (
+    Integers,
+    Keyframe,
+    PacketTable,
+    VideoPacket,
+    demux,
+    display_order,
+    from_mp4_index,
+    scan,
+    up_to_damage,
+)
 
 NOT_SHOWN = -1
 _FIRST_FRAME_WITHIN = 2000  # packets

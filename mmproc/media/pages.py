@@ -9,17 +9,11 @@ from mmproc import checks
 from mmproc.errors import OptionError
 from mmproc.limits import Limits
 from mmproc.media.decode_options import DecodeOptions
-from mmproc.media.documents.tiff_pages import tiff_pages
 from mmproc.media.formats import PDF
 from mmproc.media.sources.base import Encoded, Source
 
 _RANGE = re.compile(r"\s*(?P<first>\d{1,9})\s*(?:(?P<dash>[-–])\s*(?P<last>\d{1,9})?\s*)?")
 _EXPECTED = "page numbers from 1, or rising ranges of them, such as '1-3,7' or '5-'"
-
-
-def is_pdf(source: Source) -> bool:
-    with source.reading():
-        return isinstance(source, Encoded) and source.kind() == PDF
 
 
 def count_pages(source: Source, options: DecodeOptions, limits: Limits) -> int:
@@ -32,7 +26,11 @@ def count_pages(source: Source, options: DecodeOptions, limits: Limits) -> int:
             from mmproc.media.documents.pdf import Pdf
 
             return Pdf(source, options, limits).page_count
-        return len(tiff_pages(source, limits)) if kind == "TIFF" else 1
+        if kind == "TIFF":
+            from mmproc.media.images.tiff import tiff_pages
+
+            return len(tiff_pages(source, limits))
+        return 1
 
 
 def choose_pages(pages: Any, count: int, *, clip: bool = False) -> list[int]:
