@@ -30,7 +30,7 @@ class DecodeOptions:
     """Convert from an embedded ICC profile to sRGB. None does so if it is far from sRGB and Display P3."""
     video_backend: str = "pyav"
     fast_decode: bool = False
-    """Give up exactness: decode JPEGs at a reduced size, and resize video before it becomes RGB."""
+    """Give up exactness: decode JPEGs at a reduced size. Video stays exact."""
     allow_damaged: bool = False
     """Read what a damaged file still holds. The reader's `losses` then say what was wrong."""
 

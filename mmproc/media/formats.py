@@ -6,6 +6,7 @@ import re
 
 HEAD_BYTES = 1024
 PDF = "a PDF"
+VIDEO = "a video"
 
 _IMAGE_SIGNATURES = {
     "JPEG": rb"\xff\xd8\xff",
@@ -22,8 +23,9 @@ _IMAGE_SIGNATURES = {
     "QOI": rb"qoif",
     "JPEG XL": rb"\xff\x0a|\0\0\0\x0cJXL ",
 }
+IMAGE_FORMATS = frozenset(_IMAGE_SIGNATURES)
 _OTHER_SIGNATURES = {
-    "a video": rb"....(ftyp|moov|mdat)|\x1a\x45\xdf\xa3|RIFF....AVI |FLV\x01",
+    VIDEO: rb"....(ftyp|moov|mdat)|\x1a\x45\xdf\xa3|RIFF....AVI |FLV\x01",
     "an SVG drawing": rb"\s*<svg",
     "a web page or XML": rb"(\xef\xbb\xbf)?\s*<[!?a-zA-Z]",
     "a playlist": rb"#EXTM3U|ffconcat",
@@ -50,6 +52,6 @@ def mismatch(head: bytes, wanted: str) -> str:
     kind = identify(head)
     if kind is None:
         return message
-    if kind in _IMAGE_SIGNATURES:
+    if kind in IMAGE_FORMATS:
         return f"{message}: it is an image ({kind})"
     return f"{message}: it is {kind}"

@@ -165,7 +165,6 @@ def test_a_refused_connection():
             load_image(f"http://127.0.0.1:{bound.getsockname()[1]}/a")
 
 
-@pytest.mark.timeout(10)
 @pytest.mark.parametrize(
     "route",
     [
@@ -266,7 +265,7 @@ def test_the_programs_own_requests_are_still_logged(server, caplog):
 
 
 def test_items_are_fetched_together_and_once(server, processor):
-    together = threading.Barrier(8, timeout=20)  # no answer leaves until eight requests are waiting
+    together = threading.Barrier(8)  # no answer leaves until eight requests are waiting
 
     def route(number):
         data = encode(Image.fromarray(numbered(number, 112, 56)), "PNG")

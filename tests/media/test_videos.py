@@ -294,13 +294,13 @@ def test_one_reader_serves_several_threads():
 
 
 @named([PLAIN, *MORE_SHAPES[:1], *AWKWARD_CLIPS[3:4]])
-def test_fast_decode_keeps_tokens_turn_and_colour(clip, processor):
+def test_fast_decode_leaves_video_exact(clip, processor):
     messages = ask(clip.data, kind="video", max_pixels=168 * 84)
     exact, fast = processor()(messages), processor(fast_decode=True)(messages)
     assert np.array_equal(exact.input_ids, fast.input_ids)
-    assert read_numbers(fast.items[0].pixels) == read_numbers(exact.items[0].pixels)
     assert bar_error(fast.items[0].pixels) <= 6
-    assert not np.array_equal(exact.items[0].pixels, fast.items[0].pixels)
+    assert np.array_equal(exact.items[0].pixels, fast.items[0].pixels)
+    assert exact.items[0].key == fast.items[0].key
 
 
 DECORD_REFUSES = {"av1.mp4", "vp9_live.webm", "late_start.ts", "trimmed_edit_list.mp4", "mirrored.mp4"}

@@ -52,7 +52,6 @@ def test_hdr_is_tone_mapped(transfer, matrix):
     tags = {"color_trc": transfer, "color_primaries": BT2020, "colorspace": matrix}
     data = write([frame], "libx264", "mp4", "yuv420p10le", {"qp": "0"}, **tags)
     check_bars(load_video(data).frames[0], tolerance=6)
-    assert next(reader(data, fast_decode=True).frames([0], (72, 8))).shape == (8, 72, 3)
     assert reader(data).variant
 
 

@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from mmproc.kernel.layout import Pixels, Size
+from mmproc.kernel.layout import Pixels
 from mmproc.limits import Limits
 from mmproc.media.decode_options import DecodeOptions
 from mmproc.media.images.colour import to_pixels
@@ -42,7 +42,7 @@ class WebPReader(VideoReader):
         starts_ms = np.cumsum(lengths_ms) - lengths_ms
         self.timing = Timing.measured(starts_ms / 1000, float(lengths_ms[-1]) / 1000)
 
-    def _decode(self, indices: list[int], size: Size | None, threads: int) -> Generator[Pixels]:
+    def _decode(self, indices: list[int], threads: int) -> Generator[Pixels]:
         started = time.monotonic()
         wanted = set(indices)
         with self._source.open() as file:

@@ -137,21 +137,15 @@ class VideoReader(ABC):
     def constant_rate(self) -> bool:
         return self.timing.constant_rate
 
-    def frames(
-        self, indices: Sequence[int] | NDArray[np.integer], size: Size | None = None, threads: int = 1
-    ) -> Iterator[Pixels]:
-        """One (H, W, 3) uint8 frame for each index. Indices must not decrease; a repeat is the same array.
-
-        With `fast_decode`, frames may come already resized to `size`.
-        """
+    def frames(self, indices: Sequence[int] | NDArray[np.integer], *, threads: int = 1) -> Iterator[Pixels]:
+        """An (H, W, 3) uint8 frame for each index. Indices must not decrease; a repeat is the same array."""
         if len(indices) == 0:
             return
         if indices[0] < 0 or indices[-1] >= len(self.times) or (np.diff(indices) < 0).any():
             raise OptionError(f"frame indices must be in order, and from 0 to {len(self.times) - 1}")
         distinct, repeats = np.unique(indices, return_counts=True)
-        reduced_size = size if self._options.fast_decode else None
         started = time.monotonic()
-        with closing(self._decode(distinct.tolist(), reduced_size, threads)) as decoded:
+        with closing(self._decode(distinct.tolist(), threads)) as decoded:
             for count in repeats:
                 with self._source.reading(VIDEO_BYTES_PER_PIXEL * self.size[0] * self.size[1]):
                     frame = next(decoded)
@@ -162,8 +156,8 @@ class VideoReader(ABC):
                     yield frame
 
     @abstractmethod
-    def _decode(self, indices: list[int], size: Size | None, threads: int) -> Generator[Pixels]:
-        """The frames at rising `indices`, at `self.size` or, where that is quicker, at `size`."""
+    def _decode(self, indices: list[int], threads: int) -> Generator[Pixels]:
+        """The frames at rising `indices`, each of `size`."""
 
 
 class Damage:

@@ -15,7 +15,7 @@ import numpy as np
 from av.video.frame import PictureType
 
 from mmproc.errors import DecodeError, MissingDependencyError, OptionError
-from mmproc.kernel.layout import Pixels, Size
+from mmproc.kernel.layout import Pixels
 from mmproc.limits import Limits
 from mmproc.media.decode_options import DecodeOptions
 from mmproc.media.failures import is_lack_of_memory
@@ -56,10 +56,10 @@ class DecordReader(PyAVReader):
         if track.order_unknown:
             raise _refusal("the file does not give the order of its frames")
 
-    def _decode(self, indices: list[int], size: Size | None, threads: int) -> Generator[Pixels]:
+    def _decode(self, indices: list[int], threads: int) -> Generator[Pixels]:
         # Checking both ends catches a wrong colour, turn or stream, and a change of size.
         ends = sorted({indices[0], indices[-1]})
-        references = dict(zip(ends, super()._decode(ends, None, threads), strict=True))
+        references = dict(zip(ends, super()._decode(ends, threads), strict=True))
         started = time.monotonic()
         can_seek = self._keyframes_stand_alone()
         next_index = 0

@@ -49,12 +49,10 @@ class PyAVReader(VideoReader):
         self.variant = _variant(self._track, options)
         self.losses = self._damage.losses
 
-    def _decode(self, indices: list[int], size: Size | None, threads: int) -> Generator[Pixels]:
+    def _decode(self, indices: list[int], threads: int) -> Generator[Pixels]:
         track = self._track
-        shrinker, converter = VideoReformatter(), VideoReformatter()  # each keeps its tables between frames
-        if track.crop or (size and math.prod(size) >= math.prod(self.size)):
-            size = None  # a crop is cut from the full frame, and enlarging in YUV is no quicker
-        stored_size = turned(size or self.size, track.orientation)
+        converter = VideoReformatter()  # it keeps its tables between frames
+        stored_size = track.size
         needed = with_neighbours(indices, len(self.times)) if track.is_interlaced else indices
         with closing(self._decode_or_salvage(needed, threads)) as decoded:
             frames: Iterator[av.VideoFrame] = decoded
@@ -62,8 +60,6 @@ class PyAVReader(VideoReader):
                 frames = deinterlace(zip(needed, decoded, strict=True), indices)
             for frame in frames:
                 frame.colorspace = _colour_matrix(frame, track)
-                if size and frame.format.name.startswith("yuv"):  # as one step it would be slower than exact
-                    frame = shrinker.reformat(frame, *stored_size, interpolation="BILINEAR", threads=1)
                 if track.crop:
                     uncropped = self._to_rgb(frame, track.coded_size, converter)
                     pixels = stretch(track.crop.of(uncropped), stored_size)

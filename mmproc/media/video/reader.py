@@ -8,7 +8,7 @@ from contextlib import suppress
 from numpy.typing import ArrayLike
 
 from mmproc.errors import DecodeError, MMProcError, OptionError, located
-from mmproc.kernel.layout import Pixels, Size
+from mmproc.kernel.layout import Pixels
 from mmproc.limits import Limits
 from mmproc.media.arrays import channels_last, infer_sample_range, laid_on, size_of, stretch, to_8_bits
 from mmproc.media.decode_options import CHOSEN_BACKGROUND, DecodeOptions
@@ -80,7 +80,7 @@ class ListReader(VideoReader):
         words = [first.variant, *sorted(later_choices.difference(first.choices))]
         self.variant = ", ".join(filter(None, words))
 
-    def _decode(self, indices: list[int], size: Size | None, threads: int) -> Generator[Pixels]:
+    def _decode(self, indices: list[int], threads: int) -> Generator[Pixels]:
         for index in indices:
             with located(f"frame {index}"):
                 image = open_image(self._frames[index], self._options, self._limits)
@@ -101,7 +101,7 @@ class ArrayReader(VideoReader):
         if options.background is None and self._samples.shape[-1] in (2, 4):
             self.variant = CHOSEN_BACKGROUND
 
-    def _decode(self, indices: list[int], size: Size | None, threads: int) -> Generator[Pixels]:
+    def _decode(self, indices: list[int], threads: int) -> Generator[Pixels]:
         sample_range = infer_sample_range(self._samples)  # of the whole clip, so that a dark frame stays dark
         for index in indices:
             yield laid_on(to_8_bits(self._samples[index], sample_range), self._options.background)
