@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
 import mmproc.models  # noqa: F401 (first, since it names the extra if torch is missing)
-from mmproc.checkpoint.files import Checkpoint
+from mmproc.checkpoint.files import ADAPTER_CONFIG, Checkpoint
 from mmproc.errors import GenerationError
 from mmproc.generation.backend import ModelBackend
 from mmproc.generation.device.devices import is_out_of_memory, pick_device, pick_dtype
@@ -42,8 +42,10 @@ def load_model(
     model = _loader(checkpoint).load(checkpoint, pick_dtype(dtype, target))
     if checkpoint.adapter:
         model = merge_adapter(model, checkpoint.adapter)
-    elif not quantization and find_spec("peft") and (adapter := picture_adapter(checkpoint)):
-        attach_adapter(model, adapter, ADAPTER_NAME)
+    elif not quantization and find_spec("peft"):
+        adapter = picture_adapter(checkpoint)
+        if adapter and adapter.has(ADAPTER_CONFIG):  # if it is missing, the back end refuses pictures
+            attach_adapter(model, adapter, ADAPTER_NAME)
     if quantization:
         quantize(model, ExitStack())
         free_float_weights(model)

@@ -1,6 +1,7 @@
 """Models that also take audio, which transformers loads through other classes than image-text-to-text."""
 
 import copy
+import json
 import shutil
 from functools import cache
 from tempfile import TemporaryDirectory
@@ -72,6 +73,7 @@ def phi4_multimodal(tokenizer):
         **text_config(tokenizer),
         vision_config={**VISION, **side, "image_token_id": tokenizer.image_token_id},
         audio_config={**audio, "audio_token_id": tokenizer.audio_token_id},
+        picture_adapter_merged=True,
     )
     images = hf.Phi4MultimodalImageProcessor(dynamic_hd=1)
     return config, hf.Phi4MultimodalProcessor(images, hf.Phi4MultimodalFeatureExtractor(), tokenizer)
@@ -143,6 +145,15 @@ def test_each_video_is_timed_by_its_own_rate(build, tmp_path):
 def test_phi4_sees_with_its_lora_and_reads_text_without(tmp_path):
     source, model, processor = built(phi4_multimodal)
     folder = shutil.copytree(source.name, tmp_path / "phi4")
+    settings = json.loads((folder / "config.json").read_text())
+    del settings["picture_adapter_merged"]
+    (folder / "config.json").write_text(json.dumps(settings))
+    with Engine.from_pretrained(folder, "cpu") as engine:
+        refused, answered = engine.generate(
+            [CONVERSATIONS[0], chat("Hi")], GenerationConfig(max_new_tokens=1)
+        )
+    assert "is missing" in str(refused.error) and answered.error is None
+
     torch.manual_seed(0)
     lora = peft.LoraConfig(target_modules=["qkv_proj", "o_proj"], lora_alpha=64, init_lora_weights=False)
     tuned = peft.get_peft_model(copy.deepcopy(model), lora).eval()

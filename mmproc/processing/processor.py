@@ -1,5 +1,0 @@
-"""Moved to `mmproc.processor`."""
-
-from mmproc.processor import MultiModalProcessor
-
-__all__ = ["MultiModalProcessor"]
