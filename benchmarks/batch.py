@@ -65,9 +65,8 @@ def write_table(path: Path, count: int) -> None:
 def measure_table(table: Path, output: Path) -> tuple[int, float]:
     """The peak bytes and seconds of a job's own work, with a fixed answer in place of workers and model."""
     from mmproc.batch.output.export import export_results
-    from mmproc.batch.output.ledger import Ledger
+    from mmproc.batch.output.ledger import Ledger, resume
     from mmproc.batch.output.records import ANSWER_KIND, Stamp
-    from mmproc.batch.output.resuming import resume
     from mmproc.batch.rows.inputs import open_rows
     from mmproc.batch.rows.row_options import RowOptions
 

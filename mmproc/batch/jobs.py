@@ -17,10 +17,9 @@ from mmproc.batch.answer import answer_locally
 from mmproc.batch.job_options import JobOptions, job_option_names
 from mmproc.batch.output.digests import model_digest, model_files, option_digest
 from mmproc.batch.output.export import check_export, export_results
-from mmproc.batch.output.ledger import Ledger
+from mmproc.batch.output.ledger import Ledger, resume
 from mmproc.batch.output.provenance import PageCounts, Provenance
 from mmproc.batch.output.records import ANSWER_KIND, SHARD_KIND, Stamp, batch_response, is_cut_short
-from mmproc.batch.output.resuming import resume
 from mmproc.batch.output.shards import ShardWriter, claim_folder
 from mmproc.batch.pool import WorkerPool
 from mmproc.batch.prepare import Preparer

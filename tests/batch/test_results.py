@@ -13,9 +13,8 @@ import pytest
 
 from mmproc.batch import read_results, run_batch
 from mmproc.batch.output.export import export_results
-from mmproc.batch.output.ledger import Ledger
+from mmproc.batch.output.ledger import Ledger, resume
 from mmproc.batch.output.records import ANSWER_KIND, Stamp
-from mmproc.batch.output.resuming import resume
 from mmproc.batch.rows.inputs import open_rows
 from mmproc.batch.rows.row_options import RowOptions
 from mmproc.errors import BatchError, OptionError

@@ -205,7 +205,7 @@ def test_limits_cover_a_picture_that_is_mostly_cropped_away(plugin):
         plugin(limits=Limits(max_image_pixels=1_000_000)).count_tokens([user(image(PHOTO, views=[view]))])
 
 
-def test_a_shard_holds_views_and_only_then_is_version_2(plugin, load, tmp_path):
+def test_a_shard_holds_turns_and_views(plugin, load, tmp_path):
     def stored(inputs):
         data = codec.encode([Prepared(len(inputs), GenerationConfig(), inputs)])
         (tmp_path / "shard").write_bytes(data)
@@ -215,7 +215,7 @@ def test_a_shard_holds_views_and_only_then_is_version_2(plugin, load, tmp_path):
 
     plain = replace(load()([user(image(PHOTO))]), turns=(Turn(0, "user", 3, 9),))
     version, restored = stored(plain)
-    assert (version, restored.turns[0].role, restored.turns) == ("1", "user", plain.turns)
+    assert (version, restored.turns[0].role, restored.turns) == ("2", "user", plain.turns)
 
     inputs = plugin()([user(image(PHOTO, views=[replace(TILES, picture_size=(99, 80)), SMALL]))])
     version, restored = stored(inputs)

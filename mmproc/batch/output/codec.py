@@ -1,8 +1,7 @@
 """Prepared rows as safetensors: the shard format, which docs/batch.md describes.
 
-Version 2 adds an item's views, source box and facts, more fields of a patch layout, and the arrays of a row
-that transformers preprocessed. A shard that needs none of these is written as version 1, which older releases
-read too.
+Version 2 is written. Version 1 is read too: it lacks an item's views, source box and facts, some fields of a
+patch layout, and the arrays of a row that transformers preprocessed.
 """
 
 from __future__ import annotations
@@ -38,8 +37,6 @@ _ITEM_FIELDS = (
     "fps",
     "coordinate_range",
 )
-_VERSION_2_ITEM_FIELDS = ("view_plans", "source_box", "facts")
-_VERSION_1_LAYOUT_FIELDS = {"patch_size", "block_size", "temporal_size", "mean", "std"}
 _POSITION_AXES = 3
 
 Description = dict[str, Any]
@@ -49,7 +46,6 @@ Description = dict[str, Any]
 def encode(rows: Sequence[Prepared], with_provenance: bool = False) -> bytes:
     """A safetensors file that holds the rows, and each distinct image or video once."""
     tensors: dict[str, NDArray[Any]] = {}
-    version = "1"
     for number, row in enumerate(rows):
         inputs = row.inputs
         assert inputs is not None
@@ -64,12 +60,9 @@ def encode(rows: Sequence[Prepared], with_provenance: bool = False) -> bytes:
         if isinstance(inputs, DelegatedInputs):
             tensors |= {f"arrays/{number}/{name}": each.copy("C") for name, each in inputs.arrays.items()}
             description |= {"arrays": list(inputs.arrays), "lists": inputs.lists}
-            version = "2"
         text = json.dumps(description, separators=(",", ":"), default=np.generic.item)
         tensors[f"row/{number}"] = np.frombuffer(text.encode(), np.uint8)
-        if any(_needs_version_2(item) for item in description["items"]):
-            version = "2"
-    return safetensors.numpy.save(tensors, {"format": _FORMAT, "version": version})
+    return safetensors.numpy.save(tensors, {"format": _FORMAT, "version": _VERSIONS[-1]})
 
 
 def dumps(row: Prepared) -> bytes:
@@ -156,7 +149,7 @@ def _describe_row(inputs: ModelInputs, config: GenerationConfig) -> Description:
         "items": [_describe_item(item) for item in inputs.items],
         "config": config.to_dict(diff=True),
     }
-    if inputs.turns is not None:  # every reader of version 1 passes over a key that it does not know here
+    if inputs.turns is not None:
         description["turns"] = inputs.turns
     return description
 
@@ -178,11 +171,6 @@ def _describe_view(view: ViewPlan) -> Description:
     if view.layout is not None:
         description["layout"] = non_default_fields(view.layout)
     return description
-
-
-def _needs_version_2(item: Description) -> bool:
-    has_later_layout = item["layout"].keys() != _VERSION_1_LAYOUT_FIELDS
-    return has_later_layout or any(name in item for name in _VERSION_2_ITEM_FIELDS)
 
 
 def _restore_item(description: Description, pixels: NDArray[np.uint8], family: str) -> MediaItem:

@@ -1,15 +1,17 @@
-"""The output file, which is also the job's only record of what is done."""
+"""The output file, which is also the job's only record of what is done, and so of what is left."""
 
 from __future__ import annotations
 
 import fcntl
+import itertools
 import os
 import shutil
 import stat
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, Self
 
@@ -26,8 +28,10 @@ from mmproc.batch.output.records import (
     parse_line,
     read_records,
 )
+from mmproc.batch.progress import Summary
 from mmproc.batch.rows.released import ReleasedRows, is_retired, with_released_cells
 from mmproc.batch.rows.row import Order, Row
+from mmproc.batch.rows.sources import RowSource
 from mmproc.batch.scratch import DiskDict, writing
 from mmproc.errors import BatchError
 from mmproc.protocols.openai.responses import Failure
@@ -311,3 +315,44 @@ class Ledger:
             f"{self.path} exists and is not the output of this kind of mmproc job, so it is left as it is; "
             f"{_ELSEWHERE}"
         )
+
+
+@dataclass(frozen=True)
+class Remainder:
+    """What this run of a job has to do."""
+
+    rows: Iterator[Row] | None
+    """The unfinished rows, or None if there are none."""
+    total: int | None
+    """All rows, finished or not. None if the input can be read only once."""
+    summary: Summary
+    """The totals of earlier runs, for this one to add to."""
+
+
+@contextmanager
+def resume(source: RowSource, ledger: Ledger) -> Iterator[Remainder]:
+    """Hold the ledger open for a run, and time the run. Refuses an input whose finished rows have changed."""
+    started = time.monotonic()
+    with ledger:
+        finished = len(ledger.finished)
+        summary = Summary(
+            rows=finished, resumed=finished, errors=ledger.errors.copy(), cut_short=ledger.cut_short
+        )
+        total = None
+        if source.repeatable:  # this pass also finds a changed row before anything is written
+            total = finished + sum(1 for _ in ledger.pending(source))
+            rows = ledger.pending(source) if total > finished else None
+        else:
+            ledger.ordering.has_moved = finished > 0  # nothing can tell beforehand
+            rows = _unless_empty(ledger.pending(source))
+        if rows is not None:
+            ledger.read_weights()
+        yield Remainder(rows, total, summary)
+    source.check_unchanged()  # it may have been rewritten after its last row was read
+    summary.without_media = source.without_media
+    summary.seconds = time.monotonic() - started
+
+
+def _unless_empty(rows: Iterator[Row]) -> Iterator[Row] | None:
+    first = next(rows, None)
+    return None if first is None else itertools.chain([first], rows)
