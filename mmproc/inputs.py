@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from mmproc import checks, registry
 from mmproc.errors import MissingDependencyError, NotNativeError, OptionError, RequestError
 from mmproc.kernel.layout import DTYPES, DType
-from mmproc.media_item import TOKEN_TYPES, Ints, MediaItem, Modality, Span
+from mmproc.media_item import Ints, MediaItem, Modality, Span
 
-__all__ = ["TOKEN_TYPES", "DelegatedInputs", "Ints", "MediaItem", "Modality", "ModelInputs", "Span", "Turn"]
+__all__ = ["DelegatedInputs", "Ints", "MediaItem", "Modality", "ModelInputs", "Span", "Turn"]
 
 
 class Turn(NamedTuple):
@@ -36,7 +36,7 @@ class ModelInputs:
     input_ids: Ints = field(repr=False)
     """(N,)"""
     token_type_ids: Ints = field(repr=False)
-    """(N,): 0 text, 1 image, 2 video."""
+    """(N,): 0 for text, and else the token type of the item's kind: 1 image, 2 video."""
     position_ids: Ints = field(repr=False)
     """(3, N): time, row and column. The rows are equal for a family with 1-D positions."""
     items: tuple[MediaItem, ...] = ()

@@ -18,7 +18,7 @@ from mmproc.kernel.layout import PatchLayout, Pixels
 Ints = NDArray[np.int64]
 Modality = str
 """The name of a kind of media, such as "image" or "video". `mmproc.processing.kinds` has the table."""
-TOKEN_TYPES: Mapping[Modality, int] = {"image": 1, "video": 2}
+
 
 Size = tuple[int, int]
 """Width and height in pixels."""

@@ -29,6 +29,7 @@ from mmproc.media import DecodeOptions, MediaPolicy
 from mmproc.processing.items.loader import Loader
 from mmproc.processing.items.opening import Opener
 from mmproc.processing.items.planner import Planner
+from mmproc.processing.kinds import MEDIA_KINDS
 from mmproc.processing.pictures import PicturedChat, with_pictures
 from mmproc.processing.pipeline import Pipeline
 from mmproc.processing.prompt.chat import Renderers
@@ -42,7 +43,7 @@ if TYPE_CHECKING:
     from mmproc.fastdeploy.requests import RequestProcessor
 
 Messages = Sequence[Mapping[str, Any]]
-_ITEM_LIMITS: Mapping[Modality, int] = {"image": 64, "video": 8}
+
 _T = TypeVar("_T")
 
 
@@ -365,10 +366,10 @@ def _refuse_misspelt(misspelt: Mapping[str, Any], method: Callable[..., object])
 
 def _item_limits(limit_mm_per_prompt: Any) -> dict[Modality, int]:
     given = checks.mapping("limit_mm_per_prompt", limit_mm_per_prompt)
-    checks.known_names(given, [*_ITEM_LIMITS, "audio"], "modality")
+    checks.known_names(given, [*MEDIA_KINDS, "audio"], "modality")
     if given.get("audio") is not None:  # servers set it for every model; with no audio, any limit holds
         checks.integer("limit_mm_per_prompt['audio']", given["audio"])
-    limits = dict(_ITEM_LIMITS)
+    limits = {name: kind.max_items for name, kind in MEDIA_KINDS.items()}
     for modality in limits:
         if given.get(modality) is not None:
             limits[modality] = checks.integer(f"limit_mm_per_prompt[{modality!r}]", given[modality])

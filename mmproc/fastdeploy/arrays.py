@@ -10,6 +10,7 @@ import numpy as np
 
 from mmproc import checks
 from mmproc.encodings import Encoding
+from mmproc.errors import RequestError
 from mmproc.image_processors import ImageProcessor
 from mmproc.inputs import Ints, MediaItem, ModelInputs, Span
 
@@ -19,6 +20,10 @@ _MEDIA_FIELDS = ("images", "grid_thw", "image_type_ids", "mm_hashes", "mm_positi
 def multimodal_inputs(inputs: ModelInputs, encoding: Encoding) -> dict[str, Any]:
     """The fields that docs/fastdeploy.md lists. Those about media are None if there are no items."""
     items = inputs.items
+    if others := {item.modality for item in items} - {"image", "video"}:
+        raise RequestError(
+            f"FastDeploy's interface has no fields for {min(others)}; call the processor instead"
+        )
     result: dict[str, Any] = {
         "input_ids": inputs.input_ids,
         "token_type_ids": inputs.token_type_ids,

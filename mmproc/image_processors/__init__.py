@@ -1,31 +1,33 @@
 """Per-family geometry: sizes, frame choice and patch layout. All that a plug-in needs for it is here."""
 
-from mmproc.checks import Check, choice, count, flag, integer, number, positive
+from mmproc.checks import Check, choice, count, flag, positive
 from mmproc.frames import Clip, Frames, strided_steps
 from mmproc.image_processors.base import ImageProcessor, ImageProcessorRegistry
-from mmproc.image_processors.clip_budget import ClipBudgetImageProcessor
 from mmproc.image_processors.media_options import SAMPLING, MediaOptions, edges
 from mmproc.image_processors.patches import (
     CLIP_COLOURS,
     IMAGE_OPTIONS,
     VIDEO_OPTIONS,
+    ClipBudgetImageProcessor,
     PatchImageProcessor,
-    fit,
 )
 from mmproc.image_processors.plan import ItemPlan
-from mmproc.image_processors.shapes import (
+from mmproc.image_processors.tiled import (
+    BOUNDED_SAMPLING,
+    TiledImageProcessor,
     best_canvas,
     centred,
     closest_grid,
     grids,
     padded_square,
     scaled_into,
+    stated_size,
+    tile_count,
 )
-from mmproc.image_processors.tiled import BOUNDED_SAMPLING, TiledImageProcessor, stated_size, tile_count
-from mmproc.image_processors.views import cut_into_tiles, draw_view
+from mmproc.image_processors.views import cut_into_tiles
 from mmproc.kernel.layout import PatchLayout, Pixels
 from mmproc.kernel.operations import resize
-from mmproc.media_item import Grid, Modality, Size, View, ViewPlan
+from mmproc.media_item import Grid, Modality, Size, ViewPlan
 
 __all__ = [
     "BOUNDED_SAMPLING",
@@ -48,7 +50,6 @@ __all__ = [
     "Pixels",
     "Size",
     "TiledImageProcessor",
-    "View",
     "ViewPlan",
     "best_canvas",
     "centred",
@@ -56,13 +57,9 @@ __all__ = [
     "closest_grid",
     "count",
     "cut_into_tiles",
-    "draw_view",
     "edges",
-    "fit",
     "flag",
     "grids",
-    "integer",
-    "number",
     "padded_square",
     "positive",
     "resize",

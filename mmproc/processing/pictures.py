@@ -16,7 +16,6 @@ from mmproc.errors import ContextLengthError, NotNativeError, RequestError, loca
 from mmproc.frames import Clip, Frames
 from mmproc.image_processors import ItemPlan, Pixels, Size
 from mmproc.kernel.operations import resize
-from mmproc.media import ImageReader
 from mmproc.processing.items.opening import Item
 from mmproc.processing.messages import Message
 from mmproc.processing.parts import MediaPart
@@ -89,6 +88,8 @@ def with_pictures(pipeline: Pipeline, raw: RawChat, options: CallOptions) -> Pic
 
 
 def _pictures(pipeline: Pipeline, item: Item, plan: ItemPlan, prompt_items: Sequence[Item]) -> Pictures:
+    if plan.modality not in ("image", "video"):  # all that the other processors are sent
+        raise RequestError(f"{item.part.where}: {plan.modality} cannot be handed to another processor")
     width, height = size = _size_to_send(pipeline, item, plan, prompt_items)
     count = 1 if plan.frames is None else len(plan.frames)
     is_what_the_model_sees = plan.shape == (count, height, width) and not plan.stamped
@@ -115,12 +116,7 @@ def _size_to_send(pipeline: Pipeline, item: Item, plan: ItemPlan, prompt_items: 
 def _decode(pipeline: Pipeline, item: Item, plan: ItemPlan, size: Size) -> Pixels:
     if item.reader is None:
         raise RequestError("the cache holds only tiles of this uuid's picture; send it with its data")
-    if isinstance(item.reader, ImageReader):
-        frames = iter([item.reader.decode(at_least=size)])
-    else:
-        assert plan.frames is not None
-        frames = item.reader.frames(plan.frames.indices, size)
-
+    frames = item.part.kind.pictures(item.reader, plan, size)
     if size == plan.resized_size:
         return np.stack([pipeline.family.resize(frame, plan) for frame in frames])
     width, height = size

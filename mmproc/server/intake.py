@@ -10,6 +10,7 @@ from mmproc import checks
 from mmproc.backends.base import Prepared
 from mmproc.errors import LimitError, RequestError
 from mmproc.inputs import ModelInputs
+from mmproc.processing.kinds import MEDIA_KINDS
 from mmproc.processing.messages import media_parts, parse_messages
 from mmproc.processor import MultiModalProcessor
 from mmproc.protocols.config.room import prompt_limit
@@ -17,9 +18,9 @@ from mmproc.protocols.openai.requests import ChatRequest, parse_chat_request
 from mmproc.server.errors import HttpError
 from mmproc.server.options import ServerOptions
 
-_PLAIN_KEYS = {
-    "type", "text", "uuid", "url", "detail", "image", "image_url", "video", "video_url", "cache_control",
-}  # fmt: skip
+_PLAIN_KEYS = {"type", "text", "uuid", "url", "detail", "cache_control"} | {
+    key for name in MEDIA_KINDS for key in (name, f"{name}_url")
+}
 
 
 class PreparedChat(NamedTuple):

@@ -137,7 +137,7 @@ def test_an_entry_point_comes_before_a_built_in_family(folder, tmp_path, monkeyp
     (tmp_path / "acme_over.py").write_text(
         "from mmproc import EncodingRegistry\n"
         "class Captioned(EncodingRegistry.get('qwen2_vl')):\n"
-        "    def expand(self, plan, number): return super().expand(plan) + 'A caption.'\n"
+        "    def expand(self, plan, number): return super().expand(plan, number) + 'A caption.'\n"
     )
     (info := tmp_path / "acme-1.dist-info").mkdir()
     (info / "METADATA").write_text("Name: acme\nVersion: 1\n")

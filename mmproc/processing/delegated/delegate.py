@@ -146,6 +146,7 @@ _NOT_FOR_THE_MODEL = ("video_metadata", "text_replacement_offsets", "labels")
 class Decoded(NamedTuple):
     """An image or a video, upright and in RGB."""
 
+    modality: Modality
     where: str
     pixels: Pixels
     """(frames, height, width, 3). An image is one frame."""
@@ -239,7 +240,7 @@ class Delegate:
     def _raise_for_item_at_fault(self, media: Sequence[Decoded], keywords: Keywords) -> None:
         """transformers does not say which item it refused, so each is tried alone."""
         for item in media:
-            modality: Modality = "image" if item.clip is None else "video"
+            modality = item.modality
             arguments = _media_arguments([item], keywords)
             with located(item.where), self._calling():
                 media_processor = getattr(self._processor, f"{modality}_processor")
@@ -264,10 +265,10 @@ class Delegate:
 def _media_arguments(media: Sequence[Decoded], keywords: Keywords) -> dict[str, Any]:
     """The processor's arguments for these items, nested as a batch of one conversation."""
     arguments: dict[str, Any] = {}
-    if images := [item for item in media if item.clip is None]:
+    if images := [item for item in media if item.modality == "image"]:
         arguments["images"] = [[Image.fromarray(image.pixels[0]) for image in images]]
         arguments["images_kwargs"] = dict(keywords["image"])
-    if videos := [item for item in media if item.clip is not None]:
+    if videos := [item for item in media if item.modality == "video"]:
         # Channels go first, which transformers assumes where a shape could be read either way.
         arguments["videos"] = [[video.pixels.transpose(0, 3, 1, 2).copy() for video in videos]]
         metadata = [_sampled_metadata(video) for video in videos]

@@ -160,7 +160,7 @@ class DelegatedPipeline(Pipeline):
             with_plans = [(items[placed.part], placed.plan) for placed in planned.draft.placements]
             loaded = self.loader.load_items(with_plans)
         media = {
-            item.part: Decoded(item.part.where, decoded.pixels, item.header.clip, plan.frames)
+            item.part: Decoded(plan.modality, item.part.where, decoded.pixels, item.header.clip, plan.frames)
             for (item, plan), decoded in zip(with_plans, loaded.items, strict=True)
         }
 

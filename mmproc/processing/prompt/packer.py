@@ -14,7 +14,8 @@ from mmproc.encodings import Encoding
 from mmproc.encodings.expansion import Expansion
 from mmproc.errors import CheckpointError, PluginError, RequestError
 from mmproc.image_processors import ItemPlan
-from mmproc.inputs import TOKEN_TYPES, Ints, Modality, Span
+from mmproc.inputs import Ints, Modality, Span
+from mmproc.processing.kinds import MEDIA_KINDS
 from mmproc.processing.parts import MediaPart
 
 Plans = Mapping[MediaPart, ItemPlan]
@@ -89,7 +90,7 @@ class Packer:
     def check_markers(self, text: str, parts: Sequence[MediaPart]) -> None:
         """Refuse a text that has not exactly one marker for each part."""
         marked, given = self.marked(text), [part.modality for part in parts]
-        for kind in TOKEN_TYPES:
+        for kind in MEDIA_KINDS:
             markers, items = marked.count(kind), given.count(kind)
             if markers != items:
                 raise RequestError(
@@ -99,7 +100,7 @@ class Packer:
     def draft(self, text: str, parts: Sequence[MediaPart], plans: Plans) -> Draft:
         """The text has a marker for each part; those of one modality are in the parts' order."""
         numbered = {
-            kind: enumerate([part for part in parts if part.modality == kind]) for kind in TOKEN_TYPES
+            kind: enumerate([part for part in parts if part.modality == kind]) for kind in MEDIA_KINDS
         }
         expanded: list[tuple[MediaPart, int, Expansion]] = []
 
@@ -163,7 +164,7 @@ class Packer:
                 next_position += text_length
                 text_start = offset + length
                 np.add(run_positions[length], next_position, out=positions[:, offset:text_start])
-                types[offset:text_start] = TOKEN_TYPES[placed.plan.modality]
+                types[offset:text_start] = placed.part.kind.token_type
                 next_position += advance[length]
         positions[:, text_start:] = np.arange(next_position, next_position + len(ids) - text_start)
         return ids, types, positions
@@ -182,7 +183,7 @@ def draft_from_ids(packer: Packer, ids: Ints, parts: Sequence[MediaPart], plans:
     """The ids hold each part's placeholders in full; parts of one modality are in their order there."""
     unclaimed = packer.placeholder_indices(ids)
     waiting = list(parts)
-    numbers = dict.fromkeys(TOKEN_TYPES, 0)
+    numbers = dict.fromkeys(MEDIA_KINDS, 0)
     is_kept = np.ones(len(ids), bool)
     placements = []
     collapsed = 0  # how many placeholders the draft has left out so far
