@@ -1,4 +1,4 @@
-"""Answers rows with vLLM. It gets mmproc's tensors where that hand-off is checked, and else pictures."""
+"""Answers with vLLM. It gets mmproc's tensors where that hand-off is checked, and else pictures."""
 
 from __future__ import annotations
 
@@ -14,18 +14,13 @@ from mmproc.checkpoint.files import Location
 from mmproc.checkpoint.hub import HUB_OPTIONS
 from mmproc.errors import BatchError, DeviceError, MMProcError, OptionWarning
 from mmproc.generation.picture_adapter import picture_adapter, pictures_refused
-from mmproc.inputs import require_family
-from mmproc.interop.vllm.answers import Interpreter, Question
-from mmproc.interop.vllm.checked import why_unchecked
-from mmproc.interop.vllm.handoff import warn_of_ordinary_route, why_engine_unchecked
+from mmproc.interop.vllm.answers import Interpreter, Question, refuse_lacking
 from mmproc.interop.vllm.launch import as_our_errors, start_engine, stop_engine
-from mmproc.interop.vllm.ordinary import PicturePrompt
-from mmproc.interop.vllm.sampling import refuse_lacking
+from mmproc.interop.vllm.routes import PicturePrompt, Route
 from mmproc.processor import MultiModalProcessor
 from mmproc.protocols.config.generation_config import GenerationConfig, checkpoint_defaults, resolve
 from mmproc.protocols.openai.requests import ChatRequest
 from mmproc.protocols.openai.responses import Failure, chat_completion
-from mmproc.registry import family_name
 
 _PARALLEL_SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
 _SHAPE_RESULTS = ("hf_overrides", "logprobs_mode", "mm_processor_kwargs", "tokenizer", "video_pruning_rate")
@@ -62,13 +57,9 @@ class VllmBackend(Backend):
     ) -> Packer | None:
         checkpoint = processor.checkpoint
         refuse_lacking(resolve(config, checkpoint_defaults(checkpoint, processor.tokenizer)))
-        model = {**checkpoint.config, **checks.mapping("hf_overrides", options.get("hf_overrides"))}
-        architecture = next(iter(model.get("architectures") or ()), None)
-        reason = why_unchecked(family_name(checkpoint), architecture, options)
-        if reason is None:
-            return None
-        warn_of_ordinary_route(reason)
-        return PicturePacker(processor, picture_adapter(checkpoint))
+        route = Route.for_options(checkpoint, options)
+        route.warn_if_ordinary()
+        return PicturePacker(processor, picture_adapter(checkpoint)) if route.why_ordinary else None
 
     @classmethod
     def digested(cls, options: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -85,9 +76,8 @@ class VllmBackend(Backend):
             hub_options = {name: options.pop(name) for name in HUB_OPTIONS if name in options}
             model = MultiModalProcessor.from_pretrained(model, **hub_options)
         self.processor = model
-        self._family = family_name(model.checkpoint)
         self._engine = start_engine(model.checkpoint, options)
-        self._why_ordinary = why_engine_unchecked(self._family, self._engine.model_config)
+        self._route = Route.for_engine(model.checkpoint, self._engine)
         self._interpreter = Interpreter(model, self._engine.vllm_config)
         self._questions: dict[int, Question] = {}
         self._has_warned = False
@@ -102,8 +92,8 @@ class VllmBackend(Backend):
     def wants_rows(self) -> bool:
         """As many wait as run, so that vLLM can fill each step while this process is busy."""
         config = self._engine.vllm_config
-        places: int = config.scheduler_config.max_num_seqs * config.parallel_config.data_parallel_size
-        return len(self._questions) < 2 * places
+        most_running: int = config.scheduler_config.max_num_seqs * config.parallel_config.data_parallel_size
+        return len(self._questions) < 2 * most_running
 
     def add(self, request_id: int, row: Prepared) -> None:
         with as_our_errors():
@@ -132,12 +122,9 @@ class VllmBackend(Backend):
             self._compare_lengths(len(prompt["prompt_token_ids"]), row.num_tokens)
             return prompt
         assert row.inputs is not None
-        require_family(row.inputs, self._family)
-        if self._why_ordinary:  # no row can be answered, so none is to blame
-            raise DeviceError(f"{self._why_ordinary}; the rows must be prepared with backend='vllm'")
-        from mmproc.interop.vllm.tensors import direct_prompt  # imports torch and vLLM
-
-        return direct_prompt(row.inputs, self._engine.model_config)
+        if reason := self._route.why_ordinary:  # no row can be answered, so none is to blame
+            raise DeviceError(f"{reason}; the rows must be prepared with backend='vllm'")
+        return self._route.direct_prompt(row.inputs, self._engine)
 
     def _compare_lengths(self, theirs: int, ours: int) -> None:
         if theirs != ours and not self._has_warned:

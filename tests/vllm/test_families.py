@@ -11,7 +11,7 @@ from PIL import Image
 from mmproc import MultiModalProcessor
 from mmproc.errors import ContextLengthError, OptionWarning
 from mmproc.families.table import FAMILIES
-from mmproc.interop.vllm import Handoff, checked
+from mmproc.interop.vllm import Handoff, routes
 from mmproc.registry import family_name
 from tests.support.families import QUIRKS
 from tests.support.media import photo
@@ -159,7 +159,7 @@ def test_every_media_option_gives_as_many_features_as_placeholders(setup):
 def test_the_ordinary_route_gives_a_prompt_of_the_same_length(setup, monkeypatch):
     if setup.name in UNLIKE_TRANSFORMERS:
         pytest.skip("vLLM's processor lays out another prompt")
-    monkeypatch.setattr(checked, "RELEASES", ("0.1",))
+    monkeypatch.setattr(routes, "RELEASES", ("0.1",))
     with pytest.warns(OptionWarning, match="checked with vLLM 0.1, and this is .* gets resized pictures"):
         handoff = Handoff(setup.processor, setup.engine)
     assert not handoff.is_direct

@@ -11,7 +11,7 @@ from PIL import Image
 from mmproc import GenerationConfig, MultiModalProcessor
 from mmproc.batch import run_batch
 from mmproc.errors import LimitError, OptionError, OptionWarning, RequestError
-from mmproc.interop.vllm import Handoff, checked
+from mmproc.interop.vllm import Handoff, routes
 from mmproc.protocols.config.fields import TYPES
 from tests.batch.helpers import chat, read_output, text_of
 from tests.support.media import SAMPLES, photo
@@ -46,6 +46,7 @@ ALIKE = {
     "ignore_eos": {"logit_bias": {"70": 100}, "eos_token_id": 70, "ignore_eos": True},
     "bad words": {"logit_bias": {"70": 100, "71": 50}, "bad_words": ["g"]},
     "special": {"logit_bias": {"special": 100}, "skip_special_tokens": False},
+    "content token": {"logit_bias": {"special": 100}},
     "greedy twice": {"temperature": 0, "n": 2, "decode_strategy": "sampling"},
     "json": {"response_format": JSON, "max_new_tokens": 40},
     "call": {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False, "max_new_tokens": 80},
@@ -110,6 +111,7 @@ def outputs(model, tmp_path_factory):
         "prompt": None,
         "messages": [{"role": "user", "content": [{"document": str(folder / "page.pdf")}]}],
     }
+    rows["cut"] = {"response_format": JSON, "max_new_tokens": 2}
     ours = run(model, rows, folder / "ours.jsonl")
     rows |= REFUSED | {"sampled": SAMPLED, "sampled again": SAMPLED}
     return Outputs(ours, run(model, rows, folder / "vllm.jsonl", backend="vllm"))
@@ -134,6 +136,14 @@ def test_logprobs_are_those_of_mmprocs_engine(outputs):
         )
 
 
+def test_content_tokens_are_kept_a_cut_answer_fails_and_a_line_says_who_answered(outputs):
+    assert text_of(outputs.vllms["content token"]) == "<|box_start|>" * 8
+    assert outputs.vllms["cut"]["error"] == outputs.ours["cut"]["error"]
+    assert outputs.vllms["cut"]["error"]["code"] == "answer_cut"
+    ours, vllms = (each["image"]["provenance"] for each in outputs)
+    assert (vllms["backend"], vllms["dtype"], vllms["files"]) == ("vllm", "float32", ours["files"])
+
+
 def test_samples_differ_and_a_seed_repeats_them(outputs):
     choices, _ = essence(outputs.vllms["sampled"])
     assert len({message["content"] for message, _ in choices}) == 3
@@ -150,7 +160,7 @@ def test_every_other_option_is_refused(outputs):
 
 
 def test_an_unchecked_release_takes_the_ordinary_route_and_says_so(model, outputs, tmp_path, monkeypatch):
-    monkeypatch.setattr(checked, "RELEASES", ("0.1",))
+    monkeypatch.setattr(routes, "RELEASES", ("0.1",))
     with pytest.warns(OptionWarning) as caught:
         records = run(model, MEDIA, tmp_path / "out.jsonl", backend="vllm")
     route, length = (str(each.message) for each in caught if each.category is OptionWarning)

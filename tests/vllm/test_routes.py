@@ -14,8 +14,8 @@ from mmproc.batch.output import codec
 from mmproc.batch.output.digests import option_digest
 from mmproc.batch.prepare import Preparer
 from mmproc.errors import MissingDependencyError, OptionError, OptionWarning
-from mmproc.interop.vllm import checked
-from mmproc.interop.vllm.ordinary import PicturePrompt
+from mmproc.interop.vllm import routes
+from mmproc.interop.vllm.routes import PicturePrompt
 from tests.support.media import SAMPLES
 from tests.vllm.support import wide_checkpoint
 
@@ -38,7 +38,7 @@ def test_without_vllm_the_extra_is_named(checkpoint, tmp_path, monkeypatch):
         raise metadata.PackageNotFoundError(name)
 
     model = checkpoint("qwen2_5_vl")
-    monkeypatch.setattr(checked.metadata, "version", version)
+    monkeypatch.setattr(routes.metadata, "version", version)
     with pytest.raises(MissingDependencyError, match=r"mmproc\[vllm\]"):
         run_batch(model, [ROW], tmp_path / "out.jsonl", backend="vllm")
     with pytest.raises(OptionError, match="num_beams=1 turns it off"):
@@ -57,10 +57,10 @@ def test_without_vllm_the_extra_is_named(checkpoint, tmp_path, monkeypatch):
 )
 def test_what_is_not_checked_gets_the_same_pixels_as_pictures(monkeypatch, release, options, reason):
     model = wide_checkpoint("qwen2_5_vl")
-    monkeypatch.setattr(checked, "installed_release", lambda: "0.32.0+cpu")
+    monkeypatch.setattr(routes, "installed_release", lambda: "0.32.0+cpu")
     with warnings.catch_warnings(action="error", category=OptionWarning):
         direct = prepared(model, ROW, {}, max_model_len=200, overflow="shrink")
-    monkeypatch.setattr(checked, "installed_release", lambda: release)
+    monkeypatch.setattr(routes, "installed_release", lambda: release)
     with pytest.warns(OptionWarning, match=f"{reason}.*gets resized pictures"):
         ordinary = prepared(model, ROW, options, max_model_len=200, overflow="shrink")
 
@@ -73,7 +73,7 @@ def test_what_is_not_checked_gets_the_same_pixels_as_pictures(monkeypatch, relea
 
 
 def test_an_unchecked_family_says_so(checkpoint, monkeypatch):
-    monkeypatch.setattr(checked, "installed_release", lambda: "0.32.0")
+    monkeypatch.setattr(routes, "installed_release", lambda: "0.32.0")
     with pytest.warns(OptionWarning, match="not checked for ernie4_5_vl_moe models"):
         assert prepared(checkpoint("ernie4_5_vl"), ROW, {}).packed
 

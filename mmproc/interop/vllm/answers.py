@@ -1,7 +1,11 @@
-"""Asks vLLM for tokens, and reads them as mmproc's engine reads its own: thoughts, calls and logprobs."""
+"""Asks vLLM for tokens, and reads them as mmproc's engine reads its own: thoughts, calls and logprobs.
+
+Each generation option is carried over into vLLM's `SamplingParams`, or refused.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,12 +19,21 @@ from mmproc.generation.decoding.prompt import PromptTable
 from mmproc.generation.decoding.sequence import Choice, TokenSequence, opens_thought
 from mmproc.generation.decoding.transcript import CompletionBuilder
 from mmproc.inputs import ModelInputs
-from mmproc.interop.vllm.sampling import sampling_params
 from mmproc.processor import MultiModalProcessor
 from mmproc.protocols.config.generation_config import GenerationConfig, checkpoint_defaults, resolve
 from mmproc.protocols.config.room import answer_limit
 from mmproc.protocols.config.settings import RequestSettings
 from mmproc.protocols.results import Completion, GenerationResult, Usage
+
+# The options that vLLM's engine lacks, each with the value at which it asks for nothing.
+_LACKING: Mapping[str, Any] = {
+    "num_beams": 1,
+    "no_repeat_ngram_size": 0,
+    "bad_words_ids": (),
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+    "reasoning_closing": None,
+}
 
 
 @dataclass(frozen=True)
@@ -59,7 +72,7 @@ class Interpreter:
         assert max_new_tokens is not None
         settings = RequestSettings(config, self._tokenizer, self._vocab_size, prompt.length, max_new_tokens)
         return Question(
-            sampling_params(settings, self._eos_ids, self._grammar(settings, prompt)), settings, prompt
+            _sampling_params(settings, self._eos_ids, self._grammar(settings, prompt)), settings, prompt
         )
 
     def result(self, question: Question, output: Any) -> GenerationResult:
@@ -109,11 +122,11 @@ class Interpreter:
         skipped = self._vocabulary.skipped(question.settings)
         text = Detokenizer(self._vocabulary, config.stop or (), skipped, self._thought_end)
         sequence = TokenSequence(question.prompt, question.settings, text)
-        for place, token_id in enumerate(answer.token_ids):
+        for position, token_id in enumerate(answer.token_ids):
             if config.logprobs is None:
                 sequence.append(Choice(token_id, score=0))
             else:
-                sequence.append(_with_logprobs(token_id, answer.logprobs[place], config.logprobs))
+                sequence.append(_with_logprobs(token_id, answer.logprobs[position], config.logprobs))
             if sequence.finish_reason:
                 break
         else:
@@ -124,6 +137,58 @@ class Interpreter:
         transcript.update()
         assert transcript.completion
         return transcript.completion
+
+
+def refuse_lacking(config: GenerationConfig) -> None:
+    """Refuse an option that vLLM cannot honour, be it the caller's or the checkpoint's."""
+    for name, neutral in _LACKING.items():
+        if (value := getattr(config, name)) not in (None, neutral):
+            advice = "" if neutral is None else f"; {name}={neutral!r} turns it off"
+            raise OptionError(f"vLLM has nothing like {name}={value!r}{advice}")
+
+
+def _sampling_params(settings: RequestSettings, usual_eos_ids: tuple[int, ...], grammar: str | None) -> Any:
+    """The parameters for one request. Nothing is left to vLLM, which applies no checkpoint's defaults here.
+
+    `usual_eos_ids` are the checkpoint's, at which vLLM stops unless it is told not to.
+    """
+    from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+
+    config = settings.config
+    refuse_lacking(config)
+    return SamplingParams(
+        max_tokens=settings.max_new_tokens,
+        min_tokens=min(settings.min_new_tokens, settings.max_new_tokens),
+        repetition_penalty=config.repetition_penalty or 1,
+        presence_penalty=config.presence_penalty or 0,
+        frequency_penalty=config.frequency_penalty or 0,
+        logit_bias=config.logit_bias,
+        bad_words=list(config.bad_words or ()),
+        stop=list(config.stop or ()),
+        stop_token_ids=sorted(settings.stop_ids),
+        ignore_eos=not settings.stop_ids.issuperset(usual_eos_ids),
+        skip_special_tokens=bool(config.skip_special_tokens),  # a stop string may hold content tokens
+        spaces_between_special_tokens=False,
+        detokenize=bool(config.stop),  # mmproc makes the text, and vLLM needs it only to find a stop string
+        logprobs=config.logprobs,
+        structured_outputs=None if grammar is None else StructuredOutputsParams(grammar=grammar),
+        thinking_token_budget=config.reasoning_max_tokens,
+        output_kind=RequestOutputKind.FINAL_ONLY,
+        **_distribution(config),
+    )
+
+
+def _distribution(config: GenerationConfig) -> dict[str, Any]:
+    if config.decode_strategy != "sampling":
+        return {"temperature": 0}  # and one answer, which stands for all of `num_return_sequences`
+    return {
+        "n": config.num_return_sequences or 1,
+        "temperature": config.temperature or 1,
+        "top_k": config.top_k or 0,
+        "top_p": config.top_p or 1,
+        "min_p": config.min_p or 0,
+        "seed": None if config.seed is None else config.seed % 2**62,  # -1 would mean no seed
+    }
 
 
 def _with_logprobs(token_id: int, logprobs: dict[int, Any], count: int) -> Choice:

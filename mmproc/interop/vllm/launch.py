@@ -24,7 +24,8 @@ _DEFAULTS: Mapping[str, Any] = {
     "config_format": "hf",
     "load_format": "hf",
     "tokenizer_mode": "hf",
-    # Its two halves must see the same requests, which a row that fails between them would upset.
+    # vLLM mirrors this cache in its front end and its core. A row that reached only the first would put
+    # them out of step.
     "mm_processor_cache_gb": 0,
     "max_logprobs": 100,
     "disable_log_stats": True,
