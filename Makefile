@@ -7,14 +7,18 @@ DEMO_MODEL := HuggingFaceTB/SmolVLM2-256M-Video-Instruct
 # The tests start hundreds of processes, each of which would compile mmproc's modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-vllm lint bench asan wheel
+.PHONY: demo test test-slow test-vllm lint bench asan wheel
 
 demo: .venv/has-torch
 	$(BIN)/mmproc generate --model $(DEMO_MODEL) --dtype auto --mm-processor-kwargs '{"do_image_splitting": false}' \
 		--image samples/media/cat.jpg "What animal is this? Answer in one sentence."
 
+# Between them, these two run each test once.
 test: .venv/has-dev
-	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
+
+test-slow: .venv/has-dev
+	$(BIN)/pytest -n 2 --dist worksteal -m slow $(ARGS)
 
 # vLLM pins its own torch, so VLLM_PYTHON names the interpreter of another environment: see docs/big-models.md.
 # The variables keep vLLM from reporting usage, and from looking for an address other than loopback.

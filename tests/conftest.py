@@ -1,13 +1,21 @@
-"""Fixtures and markers for every test. Heavy packages are imported only by the tests that need them."""
+"""Fixtures and markers for every test. Heavy packages are imported only by the tests that need them.
 
+`make test` leaves the tests marked `slow` to `make test-slow`. Write `@pytest.mark.slow` on a test that
+takes a second or more, as any does that starts a process with torch. A hook below marks the
+cases that repeat a test on further checkpoints.
+"""
+
+import gc
+import inspect
 import os
+import re
 from functools import cache
 from pathlib import Path
 
 import pytest
 
-if "PYTEST_XDIST_WORKER" in os.environ:  # read when torch is imported, here and in child processes
-    os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
+if "PYTEST_XDIST_WORKER" in os.environ:  # read when torch or NumPy is imported, here and in child processes
+    os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
 
 
 @pytest.fixture(scope="session")
@@ -46,6 +54,22 @@ def hub_fault():
     except Exception as error:  # the classes depend on the hub client's HTTP library
         return repr(error)
     return None
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    """A case is slow if its id names a family's further checkpoint, or if it uses the makers' configs."""
+    from tests.support.checkpoints import ALL_NAMES, ONE_PER_FAMILY
+
+    further = {*ALL_NAMES, "real", "real_configs"} - ONE_PER_FAMILY
+    for item in items:
+        words = re.findall(r"\w+", item.name.partition("[")[2])
+        if further.intersection(words) or "real_configs" in inspect.signature(item.function).parameters:
+            item.add_marker(pytest.mark.slow)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all that torch and transformers made on import
 
 
 def pytest_runtest_setup(item):

@@ -26,10 +26,10 @@ from tests.batch.helpers import (
     questions,
     run,
     started,
-    wait_until,
     whole_lines,
     write_rows,
 )
+from tests.support.waiting import FOREVER, wait_until
 
 
 def small_disk(size):
@@ -49,7 +49,6 @@ def kill_after(lines, path, process, how, dice):
         assert process.returncode == 130 and "same command resumes" in err
 
 
-@pytest.mark.timeout(900)
 def test_a_job_stopped_in_every_way_loses_and_doubles_nothing(model, folder, gate):
     rows = [*questions(300), {"custom_id": "last", "prompt": "What?", "image": gate.url}]
     rows[7] = "{broken"
@@ -149,7 +148,7 @@ def test_workers_share_a_cache_server(model, folder):
         started("cache", "serve", "--endpoint", endpoint := f"ipc://{short}/socket") as server,
     ):
         assert "serving" in server.stdout.readline()
-        client = CacheClient(endpoint, timeout=60)
+        client = CacheClient(endpoint, timeout=FOREVER)
         preprocess(model, write_rows(folder / "in.jsonl", questions(3)), folder / "first", cache=client)
         assert client.stats()["hits"] == 0
         preprocess(model, folder / "in.jsonl", folder / "second", cache=client, workers=2)

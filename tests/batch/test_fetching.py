@@ -19,8 +19,9 @@ from mmproc.batch.pool import WorkerPool
 from mmproc.batch.prepare import Preparer
 from mmproc.batch.rows.inputs import open_rows
 from mmproc.errors import OptionError, PolicyError, SourceError
-from tests.batch.helpers import read, value, wait_until
+from tests.batch.helpers import read, value
 from tests.media.pdfs import greys
+from tests.support.waiting import wait_until
 
 
 class Site(ThreadingHTTPServer):

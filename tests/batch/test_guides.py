@@ -43,7 +43,6 @@ def test_the_pdf_guide_runs(follow, checkpoint):
 
 
 @pytest.mark.real_model
-@pytest.mark.timeout(900)
 def test_granite_docling_reads_the_sample_pdf(follow):
     follow(
         "pdfs.md", "--pages", 2, "--mm-processor-kwargs", '{"size": {"longest_edge": 1024}}'
@@ -54,7 +53,6 @@ def test_granite_docling_reads_the_sample_pdf(follow):
 
 
 @pytest.mark.real_model
-@pytest.mark.timeout(900)
 def test_smolvlm2_captions_the_sample_set(follow):
     assert "4 rows: 4 succeeded, 0 failed" in follow("captions.md")
     results, photos = pq.read_table("captions.parquet"), pq.read_table("samples/photos.parquet")

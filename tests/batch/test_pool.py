@@ -13,7 +13,8 @@ from mmproc.batch.prepare import Preparer
 from mmproc.batch.rows.inputs import open_rows
 from mmproc.errors import BatchError
 from mmproc.worker import Worker
-from tests.batch.helpers import Crash, wait_until
+from tests.batch.helpers import Crash
+from tests.support.waiting import FOREVER, wait_until
 
 
 def test_the_queue_is_bounded_in_bytes_and_an_endless_input_is_read_lazily(model, folder):
@@ -33,7 +34,7 @@ def test_the_queue_is_bounded_in_bytes_and_an_endless_input_is_read_lazily(model
 
 
 def test_a_worker_killed_from_outside_costs_no_row():
-    worker = Worker(abs, timeout=100)
+    worker = Worker(abs, timeout=FOREVER)
     try:
         assert worker.run(pickle.dumps(-1)) == 1
         worker._process.kill()
@@ -44,4 +45,4 @@ def test_a_worker_killed_from_outside_costs_no_row():
 
 def test_workers_that_cannot_start_end_the_job_instead_of_failing_every_row():
     with pytest.raises(BatchError, match="could not start: exit status 70"):
-        Worker(Crash(), timeout=100).run(b"")
+        Worker(Crash(), timeout=FOREVER).run(b"")

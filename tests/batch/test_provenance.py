@@ -12,7 +12,8 @@ from mmproc.batch import Shards, preprocess, run_batch
 from mmproc.batch.rows import fingerprints
 from mmproc.batch.rows.pages import Pager
 from mmproc.errors import BatchError
-from tests.batch.helpers import SHORT, chat, read_output, wait_until, write_rows
+from tests.batch.helpers import SHORT, chat, read_output, write_rows
+from tests.support.waiting import wait_until
 
 
 def write_picture(path, colour):

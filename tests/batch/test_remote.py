@@ -422,7 +422,7 @@ def test_a_server_that_stays_down_leaves_its_rows_for_the_next_run(model, folder
 
 
 def test_requests_in_flight_are_bounded(model, folder, server):
-    in_flight, counts, together = [], [], threading.Barrier(3, timeout=60)
+    in_flight, counts, together = [], [], threading.Barrier(3)
 
     def reply(body):
         in_flight.append(body)

@@ -14,7 +14,6 @@ from tests.support.media import SAMPLES
 
 
 @pytest.mark.real_model
-@pytest.mark.timeout(900)
 def test_smolvlm2_answers_the_sample_batch(tmp_path):
     path = SAMPLES.parent / "batch.jsonl"
     summary = run_batch("HuggingFaceTB/SmolVLM2-256M-Video-Instruct", path, tmp_path / "out.jsonl")

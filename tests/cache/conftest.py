@@ -6,7 +6,7 @@ import zmq
 
 import mmproc
 from mmproc.cache import MemoryCache
-from tests.cache.servers import PATIENCE, Server
+from tests.cache.servers import Server
 
 
 @pytest.fixture
@@ -50,7 +50,6 @@ def raw_socket():
 
     def make(kind):
         sockets.append(context.socket(kind))
-        sockets[-1].rcvtimeo = PATIENCE * 1000
         return sockets[-1]
 
     yield make

@@ -5,16 +5,14 @@ import signal
 import socket
 import subprocess
 import sys
-import time
 
 import msgspec
 import numpy as np
 import psutil
 
 from mmproc.cache import CacheClient, Record
+from tests.support.waiting import FOREVER
 
-PATIENCE = 60
-"""Seconds to wait for what must happen. Only a failing test waits so long."""
 COMMAND = [sys.executable, "-m", "mmproc", "cache"]
 
 
@@ -44,7 +42,7 @@ class Server:
         """Returns the exit status and what was written to standard error."""
         process, self.process = self.process, None
         process.send_signal(how)
-        errors = process.communicate(timeout=PATIENCE)[1]
+        errors = process.communicate()[1]
         return process.returncode, errors
 
     def kill(self):
@@ -59,7 +57,7 @@ class Server:
 
     def client(self, keys=None):
         """A client that a busy machine cannot time out."""
-        return CacheClient(self.endpoint, keys, timeout=PATIENCE)
+        return CacheClient(self.endpoint, keys, timeout=FOREVER)
 
     def stats(self):
         return self.client().stats()
@@ -70,7 +68,7 @@ class Server:
 
 def run(*arguments):
     """Run `mmproc cache ...` to its end."""
-    return subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=PATIENCE)
+    return subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True)
 
 
 def refusal(result):
@@ -90,14 +88,6 @@ def record(text):
 def held(cache, keys):
     """Which of the keys the cache holds."""
     return [key for key, array in zip(keys, cache.get(keys), strict=True) if array is not None]
-
-
-def eventually(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not (result := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-    return result
 
 
 def loopback_endpoint():

@@ -16,7 +16,8 @@ from mmproc.cache import CacheClient, default_endpoint
 from mmproc.cache.endpoint import Endpoint
 from mmproc.cli.cache import parse_size
 from mmproc.errors import CacheError, OptionError
-from tests.cache.servers import COMMAND, eventually, held, loopback_endpoint, pixels, refusal, run
+from tests.cache.servers import COMMAND, held, loopback_endpoint, pixels, refusal, run
+from tests.support.waiting import wait_until
 
 
 def mode(path):
@@ -92,7 +93,7 @@ def test_a_live_socket_is_refused_and_a_stale_one_taken_over(serve, endpoint, fo
         subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) for _ in range(3)
     ]
     try:
-        eventually(lambda: [rival.poll() for rival in rivals].count(1) == 2)
+        wait_until(lambda: [rival.poll() for rival in rivals].count(1) == 2)
         assert server.stats()["entries"] == 0
     finally:
         for rival in rivals:
@@ -190,4 +191,4 @@ def test_memory_stays_near_the_bound_as_sizes_change(serve):
     assert 0.8 * bound < client.stats()["bytes"] <= bound
     assert server.resident_bytes() - empty < 1.15 * bound
     client.clear()
-    eventually(lambda: server.resident_bytes() - empty < 0.15 * bound)
+    wait_until(lambda: server.resident_bytes() - empty < 0.15 * bound)

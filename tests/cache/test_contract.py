@@ -13,7 +13,7 @@ import pytest
 
 from mmproc.cache import CacheClient, MemoryCache, open_cache, seal
 from mmproc.errors import OptionError
-from tests.cache.servers import PATIENCE, assert_unchangeable, held, pixels, record
+from tests.cache.servers import assert_unchangeable, held, pixels, record
 
 BOUND = 100_000  # three of `pixels(seed)`
 
@@ -123,7 +123,7 @@ def test_a_fork_in_the_middle_of_a_request_harms_neither_process(cache):
         for child in children:
             child.start()
         for child in children:
-            child.join(PATIENCE)
+            child.join()
         done.set()
     parent.result()
     assert [child.exitcode for child in children] == [0] * 4
@@ -136,7 +136,7 @@ def test_a_lock_held_at_a_fork_does_not_hang_the_child():
     child = multiprocessing.get_context("fork").Process(target=use_in_child, args=[cache], daemon=True)
     with cache._entries._lock:
         child.start()
-    child.join(PATIENCE)
+    child.join()
     assert child.exitcode == 0
 
 

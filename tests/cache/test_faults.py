@@ -11,7 +11,8 @@ import psutil
 import pytest
 
 from mmproc.cache import CacheClient
-from tests.cache.servers import PATIENCE, eventually, held, pixels, record
+from tests.cache.servers import held, pixels, record
+from tests.support.waiting import wait_until
 
 TIMEOUT = 0.5
 
@@ -26,20 +27,22 @@ def test_an_outage_costs_one_timeout_and_one_warning_and_ends_by_itself(serve, e
     client = CacheClient(endpoint, timeout=TIMEOUT)
     if fault != "absent":
         server = serve()
-        eventually(lambda: works(client))
+        wait_until(lambda: works(client))
         server.freeze() if fault == "frozen" else server.kill()
         recwarn.clear()
 
-    started = time.monotonic()
     with ThreadPoolExecutor(4) as pool:
         assert not any(pool.map(lambda _: works(client), range(4)))
+    timeouts = 0
     for _ in range(100):
+        started = time.monotonic()
         assert not works(client)
-    assert time.monotonic() - started < 50 * TIMEOUT  # a quarter of what a timeout on each call would take
+        timeouts += time.monotonic() - started >= TIMEOUT
+    assert timeouts < 25  # a busy machine may hold up a few calls that long
     assert [endpoint in str(warning.message) for warning in recwarn] == [True]
 
     server.thaw() if fault == "frozen" else serve()
-    eventually(lambda: works(client))
+    wait_until(lambda: works(client))
 
 
 def test_a_restart_between_calls_goes_unnoticed(serve, recwarn):
@@ -61,22 +64,22 @@ def test_a_record_that_changed_during_an_outage_is_forgotten(serve):
     assert held(client, ["picture"]) == []
     client.put({"changed": record("new"), "picture": pixels(1)})
     server.thaw()
-    assert eventually(lambda: held(client, ["changed", "same", "picture"])) == ["same", "picture"]
+    assert wait_until(lambda: held(client, ["changed", "same", "picture"])) == ["same", "picture"]
     server.client().put({"changed": record("newer")})
-    assert eventually(lambda: held(client, ["changed"]))  # it is forgotten once only
+    assert wait_until(lambda: held(client, ["changed"]))  # it is forgotten once only
 
 
 @pytest.mark.filterwarnings("ignore:no cache server answered")
 def test_a_put_that_timed_out_never_stores_what_the_array_became(serve):
     server = serve()
     client = CacheClient(server.endpoint, timeout=TIMEOUT)
-    eventually(lambda: works(client))
+    wait_until(lambda: works(client))
     array = pixels(1, 1_000_000)
     server.freeze()
     client.put({"late": array})
     array[:] = 0
     server.thaw()
-    eventually(lambda: works(client))
+    wait_until(lambda: works(client))
     found = server.client().get(["late"])[0]
     assert found is None or np.array_equal(found, pixels(1, 1_000_000))
 
@@ -103,5 +106,5 @@ assert os.wait()[1] == 0
 threading.Thread(target=waiting.get, args=[["a"]], daemon=True).start()
 down.get(["a"])
 """
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=PATIENCE)
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")

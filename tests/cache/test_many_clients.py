@@ -10,8 +10,8 @@ from PIL import Image
 
 from mmproc.errors import UuidMissError
 from tests.cache.chats import chat, fingerprint, image
-from tests.cache.servers import PATIENCE, eventually
 from tests.support.media import photo
+from tests.support.waiting import wait_until
 
 CLIENTS = 8
 BOUND = 16_000_000
@@ -69,11 +69,10 @@ def test_every_result_is_right_and_memory_stays_near_the_bound(load, serve, fold
             if life:
                 server.kill()
                 server.start()
-            eventually(lambda before=list(served): all_served_under_eviction(before))
+            wait_until(lambda before=list(served): all_served_under_eviction(before))
             assert server.stats().get("disk_corrupt", 0) == 0
     finally:
         stop.value = True
         for client in clients:
-            client.join(PATIENCE)
-            client.kill()
+            client.join()
     assert [client.exitcode for client in clients] == [0] * CLIENTS

@@ -10,7 +10,8 @@ import zmq
 from msgspec import msgpack
 
 from mmproc.cache import CacheClient
-from tests.cache.servers import PATIENCE, header, held, pixels
+from tests.cache.servers import header, held, pixels
+from tests.support.waiting import FOREVER
 
 
 def ask(socket, *frames):
@@ -114,7 +115,7 @@ def test_a_late_reply_is_not_taken_for_the_next_and_the_connection_is_kept(endpo
         return first["sender"] == second["sender"]
 
     same_connection = scripted(script)
-    client = CacheClient(endpoint, timeout=PATIENCE)
+    client = CacheClient(endpoint, timeout=FOREVER)
     assert [client.get([key])[0].tobytes() for key in "ab"] == [b"old", b"new"]
     assert same_connection.result()
 
@@ -132,4 +133,4 @@ def test_a_late_reply_is_not_taken_for_the_next_and_the_connection_is_kept(endpo
 def test_a_bad_reply_is_a_miss_with_a_warning(endpoint, scripted, data, fields, cause):
     scripted(lambda receive: receive()[1](*data, **fields))
     with pytest.warns(RuntimeWarning, match=cause):
-        assert held(CacheClient(endpoint, timeout=PATIENCE), ["a"]) == []
+        assert held(CacheClient(endpoint, timeout=FOREVER), ["a"]) == []

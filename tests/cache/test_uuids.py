@@ -12,7 +12,6 @@ from PIL import Image
 from mmproc.cache import MemoryCache
 from mmproc.errors import CacheDisabledError, MMProcError, UuidMissError
 from tests.cache.chats import CAT, CLIP, ROCKET, chat, fingerprint, image, video
-from tests.cache.servers import PATIENCE
 from tests.support.media import photo
 
 SEND = """
@@ -38,7 +37,7 @@ def test_another_process_is_served_by_uuid_even_after_kill_9(load, serve, folder
     )
     processor, expected = load(server.client(), "qwen3_vl"), load(False, "qwen3_vl")(messages)
     sent = pickle.dumps((processor, messages))
-    subprocess.run([sys.executable, "-c", SEND], input=sent, check=True, timeout=PATIENCE)
+    subprocess.run([sys.executable, "-c", SEND], input=sent, check=True)
     os.unlink(cat)
 
     by_uuid = chat(
@@ -69,21 +68,15 @@ def test_the_bytes_decide_when_a_uuid_is_reused(load, new_cache):
         assert fingerprint(sender(chat(*parts))) == fingerprint(uncached(chat(*map(image, sources))))
 
 
-def right_or_missing(processor, by_uuid, expected):
-    try:
-        assert fingerprint(processor(by_uuid)) == fingerprint(expected)
-    except UuidMissError as error:
-        assert error.uuids == ["u"]
-
-
 @pytest.mark.parametrize("overflow", ["truncate", "drop_turns"])
 def test_a_reused_uuid_whose_part_was_dropped_does_not_keep_its_old_picture(load, overflow):
     processor = load(None)
-    processor(chat(image(CAT, uuid="u")))
+    cat = processor(chat(image(CAT, uuid="u")))
+    assert fingerprint(processor(chat(image(uuid="u")))) == fingerprint(cat)
     turns = [*chat(image(ROCKET, uuid="u")), {"role": "assistant", "content": "A rocket."}, *chat()]
     room = 5 if overflow == "truncate" else processor.count_tokens(chat()) + 1
     assert not processor(turns, max_model_len=room, overflow=overflow).items
-    right_or_missing(processor, chat(image(uuid="u")), load(False)(chat(image(ROCKET))))
+    assert missing(processor, chat(image(uuid="u"))) == ["u"]
 
 
 def test_a_uuid_is_never_served_for_another_page_or_timing(load, tmp_path):
@@ -91,12 +84,16 @@ def test_a_uuid_is_never_served_for_another_page_or_timing(load, tmp_path):
     first, second = (Image.fromarray(photo(56, 56, seed)) for seed in range(2))
     first.save(path, save_all=True, append_images=[second])
     processor(chat(image(path, uuid="u", page=0), image(path, uuid="u", page=1)))
-    for page in range(2):
-        right_or_missing(processor, chat(image(uuid="u", page=page)), uncached(chat(image(path, page=page))))
+    latest = processor(chat(image(uuid="u", page=1)))
+    assert fingerprint(latest) == fingerprint(uncached(chat(image(path, page=1))))
+    assert missing(processor, chat(image(uuid="u", page=0))) == ["u"]
+
     frames = [first, second] * 2
     processor(chat(video(frames, uuid="u", fps=1)))
+    same = processor(chat(video(uuid="u", fps=1)))
+    assert fingerprint(same) == fingerprint(uncached(chat(video(frames, fps=1))))
     for timing in ({"fps": 4}, {"source_fps": 4}, {"timestamps": [0, 2, 4, 9]}):
-        right_or_missing(processor, chat(video(uuid="u", **timing)), uncached(chat(video(frames, **timing))))
+        assert missing(processor, chat(video(uuid="u", **timing))) == ["u"]
 
 
 def test_a_miss_lists_every_uuid_to_send_again(load):

@@ -6,16 +6,14 @@ import signal
 import subprocess
 import sys
 import tempfile
-import time
 
 import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.media import SAMPLES
+from tests.support.waiting import wait_until
 
-PATIENCE = 120
-"""Seconds to wait for what must happen. Only a failing test waits so long."""
 KEY = "sk-tests"
 CAT = SAMPLES / "cat.jpg"
 CAT_URL = "data:image/jpeg;base64," + base64.b64encode(CAT.read_bytes()).decode()
@@ -32,13 +30,6 @@ _MAIN = "from mmproc.cli.app import main; main()"
 def ask(url=None, question="What is this?", **about_image):
     parts = [{"type": "image_url", "image_url": {"url": url, **about_image}}] if url else []
     return [{"role": "user", "content": [*parts, {"type": "text", "text": question}]}]
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 class Server:
@@ -63,7 +54,7 @@ class Server:
             raise
         self.url = self.log.rpartition(" at ")[2].partition("/v1")[0]
         headers = {"Authorization": f"Bearer {KEY}"}
-        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=PATIENCE, trust_env=False)
+        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=None, trust_env=False)
         direct = openai.DefaultHttpxClient(trust_env=False)
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=KEY, max_retries=0, http_client=direct)
         return self

@@ -20,7 +20,8 @@ from typer.testing import CliRunner
 from mmproc import Engine, GenerationConfig, MMProcError, MultiModalProcessor
 from mmproc.cli.app import app
 from tests.cache.servers import Server as CacheServer
-from tests.server.servers import CAT, CAT_URL, KEY, PATIENCE, Server, ask, wait_until
+from tests.server.servers import CAT, CAT_URL, KEY, Server, ask
+from tests.support.waiting import wait_until
 
 CHAT = "/v1/chat/completions"
 SMALL = {"min_pixels": 4096, "max_pixels": 16384}
@@ -241,7 +242,7 @@ def test_flags_allow_more_a_cache_is_shared_and_sigterm_drains(checkpoint, pictu
         )
         server.process.send_signal(signal.SIGTERM)
         assert list(stream)[-1].usage.completion_tokens == 200
-        assert server.process.wait(PATIENCE) == 0, server.log
+        assert server.process.wait() == 0, server.log
 
 
 @pytest.mark.parametrize(

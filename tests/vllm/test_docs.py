@@ -18,7 +18,7 @@ import pytest
 from tests.batch.helpers import read_output, text_of
 from tests.vllm.support import NEEDS_VLLM, SMALL, wide_checkpoint
 
-pytestmark = [*NEEDS_VLLM, pytest.mark.timeout(900)]
+pytestmark = NEEDS_VLLM
 
 ROOT = Path(__file__).parents[2]
 GUIDE = (ROOT / "docs/guides/big-job.md").read_text()
