@@ -44,6 +44,7 @@ if TYPE_CHECKING:
 
 Messages = Sequence[Mapping[str, Any]]
 
+_BUILT_IN = ("mmproc.families.", "mmproc.processing.delegated.")
 _T = TypeVar("_T")
 
 
@@ -342,7 +343,7 @@ def _reading_settings(checkpoint: Checkpoint, family_classes: Sequence[type] = (
     except MMProcError:
         raise
     except (AttributeError, KeyError, TypeError, ValueError) as error:
-        if not all(cls.__module__.startswith("mmproc.") for cls in family_classes):
+        if not all(cls.__module__.startswith(_BUILT_IN) for cls in family_classes):
             error.add_note(
                 f"A plug-in was reading the settings of {checkpoint.name}; either may be at fault."
             )

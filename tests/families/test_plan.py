@@ -15,7 +15,11 @@ def conversation(processor):
     media = [image(photo(150, 90)), image(photo(64, 100))]
     if "video" in processor.get_mm_max_tokens_per_item(10**6):
         media.append(video([photo(70, 60, seed) for seed in range(4)], fps=2))
-    return [user(media[0], "One?"), {"role": "assistant", "content": "Yes."}, user(*media[1:], "And these?")]
+    answer = {
+        "role": "assistant",
+        "content": "Yes. " * 50,
+    }  # an image that is left alone may take more tokens
+    return [user(media[0], "One?"), answer, user(*media[1:], "And these?")]
 
 
 @pytest.mark.filterwarnings("ignore:truncation removed")

@@ -123,7 +123,7 @@ def test_max_length_never_parts_pixels_from_their_tokens(processor, overflow):
     length = whole["input_ids"].shape[1]
     assert_same(Collator(processor, max_length=length, overflow="error")([messages]), whole)
     for limit in range(8, length, 3):
-        batch = Collator(processor, max_length=limit, overflow=overflow)([messages])
+        batch = Collator(processor, "all", max_length=limit, overflow=overflow)([messages])
         assert batch["input_ids"].shape[1] <= limit
         assert 4 * batch["mm_token_type_ids"].sum() == len(batch.get("pixel_values", []))
 
