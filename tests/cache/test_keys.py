@@ -12,7 +12,8 @@ import pytest
 from PIL import Image, ImageCms
 
 from mmproc import MultiModalProcessor
-from mmproc.cache import MemoryCache
+from mmproc.cache import MemoryCache, Record
+from mmproc.errors import UuidMissError
 from mmproc.image_processors import Frames, ItemPlan
 from mmproc.media import DecodeOptions
 from mmproc.processing.items import keys
@@ -163,3 +164,21 @@ def test_a_plugins_own_plan_has_the_key_that_the_first_release_gave_it():
     )
     key = keys.Keys("acme", DecodeOptions()).of_pixels(b"\x00'x", "av 1", 0, plan, "bicubic")
     assert key == "23318238f4cf433cd12c1c8fc660cf59d5faf3af8f9ebb1c675c940584a7e12f"
+
+
+def test_a_blank_picture_that_0_1_recorded_is_asked_for_again(load):
+    class AsOf01(MemoryCache):
+        def put(self, items):
+            """Its records end with their line of JSON."""
+            records = {key: each.tobytes() for key, each in items.items() if isinstance(each, Record)}
+            cut = {key: Record.of(data[: data.index(b"\n") + 1]) for key, data in records.items()}
+            super().put({**items, **cut})
+
+    blank = np.full((56, 56, 3), 255, np.uint8)
+    old, new = load(AsOf01()), load(MemoryCache())
+    for processor in (old, new):
+        processor(chat(image(blank, uuid="blank"), image(CAT, uuid="cat")))
+    with pytest.raises(UuidMissError) as miss:
+        old(chat(image(uuid="blank"), image(uuid="cat")))
+    assert list(miss.value.uuids) == ["blank"]
+    assert new(chat(image(uuid="blank"))).items[0].pixels.min() == 255

@@ -16,7 +16,7 @@ from urllib.parse import unquote
 from mmproc.batch.rows.files import Folder, InputFile
 from mmproc.batch.rows.kinds import (
     ARCHIVE_KINDS,
-    MEDIA_KINDS,
+    MEDIA_FILES,
     TABLE_KINDS,
     TEXT_EXTENSIONS,
     field_for,
@@ -49,7 +49,7 @@ def folder_source(
 ) -> RowSource:
     """The rows of the files `names`: their media, or else the tables that describe it."""
     kinds = _kinds(folder, names)
-    media = {name: kind for name, kind in kinds.items() if kind in MEDIA_KINDS}
+    media = {name: kind for name, kind in kinds.items() if kind in MEDIA_FILES}
     tables = {name: kind for name, kind in kinds.items() if kind in TABLE_KINDS}
     wants_columns = options.reads_columns or options.prompt is None
     if not options.plain_files:

@@ -17,7 +17,7 @@ from typing import Any
 from mmproc.batch.job_options import JobOptions
 from mmproc.batch.rows.files import Folder, InputFile, LocalFolder, StorageFolder
 from mmproc.batch.rows.folders import folder_source, media_reader
-from mmproc.batch.rows.kinds import MEDIA_KINDS, kind_of_content, kind_of_name, name_says_nothing
+from mmproc.batch.rows.kinds import MEDIA_FILES, kind_of_content, kind_of_name, name_says_nothing
 from mmproc.batch.rows.pages import Counted, Pager
 from mmproc.batch.rows.readers import file_reader, numbered
 from mmproc.batch.rows.row import RawRow
@@ -139,7 +139,7 @@ def _from_files(
     if name_says_nothing(names) and options.prompt is not None and not options.reads_columns:
         head = folder.head(names)
         kind = None if head.lstrip().startswith((b"{", b"[")) else kind_of_content(head)
-    if kind in MEDIA_KINDS:
+    if kind in MEDIA_FILES:
         return RowSource(media_reader(folder, {names: kind}, label, options), options, folder.base_dir), True
     return _from_rows(InputFile(folder, names, label), options, job)
 

@@ -29,7 +29,8 @@ _EXTENSIONS = {
 _KINDS = {extension: kind for kind, names in _EXTENSIONS.items() for extension in names.split()}
 _KINDS_BY_FORMAT = {PDF: "pdf", "TIFF": "tiff", "a video": "video"}
 
-MEDIA_KINDS = ("image", "tiff", "pdf", "video")
+MEDIA_FILES = {"image": "image", "tiff": "image", "pdf": "image", "video": "video"}
+"""Each kind of file that is media, and the field of a row that takes it. Pages are split later."""
 ARCHIVE_KINDS = ("tar", "zip")
 TABLE_KINDS = ("parquet", "arrow", "csv", "xlsx", "other sheet", *ARCHIVE_KINDS)
 TEXT_EXTENSIONS = ("txt", "text", "caption", "cls", "json")
@@ -43,7 +44,7 @@ _NOT_RELATIVE = re.compile(r"/|~|\s*(data:|file:|[a-z][a-z0-9+.-]+://)|[a-z]:/|[
 
 
 def kind_of_name(name: str) -> str | None:
-    """One of `MEDIA_KINDS` or `TABLE_KINDS`, or None."""
+    """One of `MEDIA_FILES` or `TABLE_KINDS`, or None."""
     *stem, extension = name.rpartition("/")[2].lower().split(".")
     if stem and (stem[-1], extension) in (("tar", "bz2"), ("tar", "xz")):
         return "tar"
@@ -53,7 +54,7 @@ def kind_of_name(name: str) -> str | None:
 
 
 def kind_of_content(head: bytes) -> str | None:
-    """One of `MEDIA_KINDS`, or None, for a file that begins with `head`."""
+    """One of `MEDIA_FILES`, or None, for a file that begins with `head`."""
     found = identify(head[:HEAD_BYTES])
     is_image = found is not None and not found.startswith(("a ", "an "))
     return _KINDS_BY_FORMAT.get(found or "", "image" if is_image else None)
@@ -65,7 +66,7 @@ def name_says_nothing(name: str) -> bool:
 
 
 def media_kind(cell: Any) -> str | None:
-    """One of `MEDIA_KINDS` if the cell is plainly media, or a path or URL of some. Else None."""
+    """One of `MEDIA_FILES` if the cell is plainly media, or a path or URL of some. Else None."""
     if isinstance(cell, Mapping):
         return media_kind(cell.get("bytes")) or media_kind(cell.get("path"))
     if isinstance(cell, list | tuple):
@@ -78,12 +79,12 @@ def media_kind(cell: Any) -> str | None:
     if text.startswith(("data:image/", "data:video/")):
         return text[5:10]
     kind = kind_of_name(text.partition("?")[0] if "://" in text else text)
-    return kind if kind in MEDIA_KINDS else None
+    return kind if kind in MEDIA_FILES else None
 
 
 def field_for(kind: str | None) -> str:
-    """The field of a row that takes media of this kind. Documents are split into pages later."""
-    return "video" if kind == "video" else "image"
+    """The field for one of `MEDIA_FILES`. A cell that says nothing of its kind is tried as an image."""
+    return MEDIA_FILES[kind or "image"]
 
 
 def is_hidden(name: str) -> bool:

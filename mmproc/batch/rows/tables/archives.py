@@ -20,7 +20,7 @@ from typing import IO, Any, NamedTuple, Self
 from mmproc.batch.rows.files import InputFile
 from mmproc.batch.rows.kinds import (
     ARCHIVE_KINDS,
-    MEDIA_KINDS,
+    MEDIA_FILES,
     TEXT_EXTENSIONS,
     is_hidden,
     kind_of_content,
@@ -92,7 +92,7 @@ def samples_table(
         skipped = None
         for key, members in samples():
             sample = _Sample(key, members, columns, in_template)
-            media = [member for member in members if member.kind in MEDIA_KINDS]
+            media = [member for member in members if member.kind in MEDIA_FILES]
             nested = [member for member in members if member.kind in ARCHIVE_KINDS]
             if media and not by_sample:
                 named = [member for member in media if kind_of_name(member.name)] or media
@@ -158,7 +158,7 @@ class _Sample:
         return cells
 
     def _decoded(self, member: Member) -> Any:
-        if member.source and member.kind in MEDIA_KINDS:
+        if member.source and member.kind in MEDIA_FILES:
             return member.source
         content = member.read()
         if member.extension not in TEXT_EXTENSIONS and member.extension not in self._in_template:
@@ -216,7 +216,7 @@ def _tar_samples(file: InputFile, limits: Limits) -> Samples:
             # A compressed tar is quick to read only forwards, so the sample's files are copied aside.
             with tempfile.SpooledTemporaryFile(_SAMPLE_BYTES_IN_MEMORY) as copies:
                 members = [_copy_member(archive, info, copies, limits) for info in headers]
-                is_media_alone = all(member.kind in MEDIA_KINDS for member in members)
+                is_media_alone = all(member.kind in MEDIA_FILES for member in members)
                 is_new = was_media_alone.add(key, is_media_alone)
                 if not is_new and not (is_media_alone and was_media_alone.get(key)):
                     raise BatchError(

@@ -28,6 +28,7 @@ from mmproc.processing.examples import (
     seconds,
     spells_messages,
 )
+from mmproc.processing.kinds import kind_named
 from mmproc.processing.spellings import holds_objects, plain_data
 from mmproc.protocols.openai.responses import Failure
 
@@ -216,8 +217,10 @@ def media_field(column: str, cell: Any, field: str | None) -> dict[str, Any]:
     if not isinstance(cell, list):
         return {field or field_for(kind): _source(column, cell)}
     sources = [_source(column, item) for item in cell]
-    are_videos = kind == "video" or (kind is None and plain_name(column) == "videos")
-    return {"videos" if are_videos else field or "image": sources}
+    modality = "video" if kind is None and plain_name(column) == "videos" else field_for(kind)
+    if modality == "image":
+        return {field or "image": sources}
+    return {kind_named(modality).spellings[0].fields[-1]: sources}  # the field for several
 
 
 def _source(column: str, cell: Any) -> Any:
