@@ -196,6 +196,15 @@ def test_an_answer_that_was_cut_is_not_closed():
         assert torch.equal(Collator(glm, max_length=len(labels) - cut)([example])["labels"][0], labels[:-cut])
 
 
+@pytest.mark.filterwarnings("ignore:truncation removed")
+def test_a_shard_remembers_that_a_row_was_truncated(processor, tmp_path):
+    chats = [[user("Count."), assistant(answer)] for answer in ("1", "1 2 3 " * 50)]
+    rows = [{"messages": messages, "add_generation_prompt": False} for messages in chats]
+    limit = processor.count_tokens(chats[0]) + 5
+    preprocess(tiny_checkpoint(QWEN), rows, tmp_path, workers=1, max_model_len=limit, overflow="truncate")
+    assert [row.is_truncated for row in Shards(tmp_path)] == [False, True]
+
+
 def test_shards_through_a_data_loaders_workers(processor, tmp_path):
     rows = [{"messages": messages, "add_generation_prompt": False} for messages in conversations()]
     preprocess(tiny_checkpoint(QWEN), rows, tmp_path / "shards", workers=1)
