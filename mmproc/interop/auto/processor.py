@@ -4,39 +4,13 @@ from __future__ import annotations
 
 import os
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import transformers
 
 from mmproc.errors import NotNativeWarning
-
-_NATIVE_PROCESSORS = frozenset(
-    {
-        "DeepseekOcr2Processor",
-        "Ernie4_5_VLMoeProcessor",
-        "Gemma3Processor",
-        "Gemma4Processor",
-        "Gemma4UnifiedProcessor",
-        "Glm46VProcessor",
-        "Glm4vProcessor",
-        "Idefics3Processor",
-        "InternVLProcessor",
-        "Lfm2VlProcessor",
-        "LightOnOcrProcessor",
-        "Llama4Processor",
-        "LlavaNextProcessor",
-        "LlavaOnevisionProcessor",
-        "LlavaProcessor",
-        "MiniCPMV4_6Processor",
-        "PaddleOCRVLProcessor",
-        "PixtralProcessor",
-        "Qwen2VLProcessor",
-        "Qwen2_5_VLProcessor",
-        "Qwen3VLProcessor",
-        "SmolVLMProcessor",
-    }
-)
-"""The processors of the built-in families."""
+from mmproc.registry import built_in_families, is_replaced
 
 
 class AutoProcessor(transformers.AutoProcessor):  # type: ignore[misc]
@@ -50,25 +24,46 @@ class AutoProcessor(transformers.AutoProcessor):  # type: ignore[misc]
         """
         loaded = super().from_pretrained(pretrained_model_name_or_path, **kwargs)
         processor = loaded[0] if isinstance(loaded, tuple) else loaded  # with return_unused_kwargs
-        processor.is_native = _is_native(processor)
-        if processor.is_native:
-            from mmproc.interop.auto.classes import accelerated  # needs torch, which others may do without
-
-            for name in ("image_processor", "video_processor"):
-                if _can_accelerate(part := getattr(processor, name, None)):
-                    setattr(processor, name, accelerated(part))
-        elif hasattr(processor, "image_processor"):
-            message = (
-                f"mmproc leaves this {type(processor).__name__} as it is, and no faster: "
-                "it speeds up the built-in families, with transformers' own code and its torchvision back end"
-            )
+        obstacle = _obstacle(processor, pretrained_model_name_or_path, kwargs) or _accelerate(processor)
+        processor.is_native = obstacle is None
+        if obstacle and hasattr(processor, "image_processor"):
+            message = f"mmproc leaves this {type(processor).__name__} as it is, and no faster: {obstacle}"
             warnings.warn(message, NotNativeWarning, stacklevel=2)
         return loaded
 
 
-def _is_native(processor: Any) -> bool:
-    is_known = _ships_with_transformers(processor) and type(processor).__name__ in _NATIVE_PROCESSORS
-    return is_known and _can_accelerate(processor.image_processor)
+def _obstacle(processor: Any, source: str | os.PathLike[str], keywords: Mapping[str, Any]) -> str | None:
+    """Why this processor is not one to speed up, if it is not."""
+    families = [
+        name
+        for name, family in built_in_families().items()
+        if family.auto and family.auto.processor == type(processor).__name__
+    ]
+    if not (families and _ships_with_transformers(processor) and _can_accelerate(processor.image_processor)):
+        return "it speeds up the built-in families, with transformers' own code and its torchvision back end"
+    model_types = {name: name.partition(":")[0] for name in families}
+    replaced = {each for name, each in model_types.items() if is_replaced(name) or is_replaced(each)}
+    if replaced:  # several model types share a processor class, and only the config tells them apart
+        config, _ = transformers.PreTrainedConfig.get_config_dict(source, **keywords)
+        if config.get("model_type") in replaced:
+            return f"a plug-in has replaced the built-in family of {config['model_type']}"
+    return None
+
+
+def _accelerate(processor: Any) -> str | None:
+    """Swap in faster image and video processors. If one gives other tensors, swap none and say why."""
+    from mmproc.interop.auto import guard, steps  # they need torch, which other processors may do without
+
+    faster = {}
+    for name in ("image_processor", "video_processor"):
+        if _can_accelerate(part := getattr(processor, name, None)):
+            faster[name] = steps.accelerated(part)
+            if difference := guard.difference(part, faster[name]):
+                version = transformers.__version__
+                return f"on a sample, its {name} does not match that of transformers {version} ({difference})"
+    for name, part in faster.items():
+        setattr(processor, name, part)
+    return None
 
 
 def _can_accelerate(part: Any) -> bool:
