@@ -3,7 +3,6 @@
 import copy
 
 import pytest
-import torch
 import transformers
 
 from mmproc import AutoProcessor, EncodingRegistry
@@ -12,7 +11,7 @@ from mmproc.kernel import _kernel
 from tests.interop.pairs import Pair
 from tests.support.media import photo
 
-TWO_SIZES = [photo(224, 112, 1), photo(56, 224, 2)]
+TWO_SIZES = [photo(200, 100, 1), photo(60, 210, 2)]
 
 
 def given_way(folder, reason, monkeypatch):
@@ -25,10 +24,15 @@ def given_way(folder, reason, monkeypatch):
 
 def test_a_release_that_pads_with_another_value(checkpoint, monkeypatch):
     """One picture has no padding, so only a batch shows this."""
-    pad = torch.nn.functional.pad
-    monkeypatch.setattr(
-        torch.nn.functional, "pad", lambda tensor, widths, *_, **__: pad(tensor, widths, value=1)
-    )
+    preprocess = transformers.PixtralImageProcessor._preprocess
+
+    def padding_with_ones(self, *args, **options):
+        features = preprocess(self, *args, **options)
+        for picture, (height, width) in zip(features["pixel_values"], features["image_sizes"], strict=True):
+            picture[:, height:] = picture[:, :, width:] = 1
+        return features
+
+    monkeypatch.setattr(transformers.PixtralImageProcessor, "_preprocess", padding_with_ones)
     given_way(checkpoint("pixtral"), r"image_processor .*\(pixel_values differs\)", monkeypatch)
 
 
