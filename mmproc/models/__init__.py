@@ -9,8 +9,7 @@ except ImportError as error:
         "generation needs mmproc's 'torch' extra: pip install 'mmproc[torch]'"
     ) from error
 
-from mmproc.models.base import Media, ModelAdapter, ModelRegistry, joined
-from mmproc.models.pictures import PictureAdapter, TileAdapter
+from mmproc.models.base import Media, ModelAdapter, ModelRegistry, PictureAdapter, TileAdapter, joined
 from mmproc.models.specs import AttentionLayer, CannotPageError, LayerSpec, RecurrentLayer
 from mmproc.models.tensors import patchify, upload
 

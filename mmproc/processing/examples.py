@@ -288,7 +288,7 @@ def _place_media(messages: list[Message], record: Mapping[str, Any]) -> None:
         own = [part for part in _parts(messages) if _kind_of(part) == placeholder]
         bare = [part for part in own if part.keys().isdisjoint(_SOURCE_FIELDS)]
         found = f"{placeholder} part(s) with no source"
-        if not bare and (fields or _is_llava(record, placeholder)):
+        if not bare and (fields or _has_one_tag_for_all_media(record, placeholder)):
             bare = _parts_for_tags(messages, placeholder)
             found = f"<{placeholder}> tag(s)" if bare else found
         if not own and not bare:
@@ -301,7 +301,7 @@ def _place_media(messages: list[Message], record: Mapping[str, Any]) -> None:
         _prepend_to_question(messages, unplaced)
 
 
-def _is_llava(record: Mapping[str, Any], placeholder: str) -> bool:
+def _has_one_tag_for_all_media(record: Mapping[str, Any], placeholder: str) -> bool:
     """LLaVA's records have `<image>` for a video too. Beside any media there, that is never plain text."""
     has_media = any(name in record for name in MEDIA_FIELDS)
     return has_media and placeholder == "image" and _conversation_field(record) == "conversations"

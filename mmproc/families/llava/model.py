@@ -29,7 +29,7 @@ class NextAdapter(PictureAdapter):
 
 
 class OneVisionAdapter(NextAdapter):
-    """A video's frames are pooled, and an image that has company in its prompt is not tiled."""
+    """A video's frames are pooled, and an image is not tiled if its prompt has others."""
 
     def encode_item(self, item: MediaItem) -> Sequence[Tensor]:
         if item.modality == "video":

@@ -31,7 +31,7 @@ def read_image(source: Any) -> torch.Tensor:
         return as_tensor(load_image(source, limits=_LIMITS))
     as_it_lies = PillowSource(source)
     as_it_lies.orientation = 1
-    return as_tensor(open_image(as_it_lies, DecodeOptions(), _LIMITS).decode())
+    return as_tensor(open_image(as_it_lies, DecodeOptions(), _LIMITS, page=0).decode())
 
 
 def read_named_images(images: Any) -> Any:
