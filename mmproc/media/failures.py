@@ -25,6 +25,20 @@ _MEMORY_WORDS = re.compile(
 )
 
 
+class Damage:
+    """Refuses the file at the first sign of damage or, if damage is `allowed`, keeps a list of it."""
+
+    def __init__(self, *, allowed: bool) -> None:
+        self.allowed = allowed
+        self.losses: list[str] = []
+
+    def report(self, message: str) -> None:
+        if not self.allowed:
+            raise DecodeError(message)
+        if message not in self.losses:
+            self.losses.append(message)
+
+
 def is_lack_of_memory(error: BaseException) -> bool:
     """FFmpeg gives EAGAIN when it cannot start a thread."""
     has_the_code = getattr(error, "errno", None) in (errno.ENOMEM, errno.EAGAIN)

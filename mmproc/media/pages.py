@@ -10,6 +10,7 @@ from mmproc.errors import OptionError
 from mmproc.limits import Limits
 from mmproc.media.decode_options import DecodeOptions
 from mmproc.media.formats import PDF
+from mmproc.media.images.reader import check_whole
 from mmproc.media.sources.base import Encoded, Source
 
 _RANGE = re.compile(r"\s*(?P<first>\d{1,9})\s*(?:(?P<dash>[-–])\s*(?P<last>\d{1,9})?\s*)?")
@@ -18,9 +19,10 @@ _EXPECTED = "page numbers from 1, or rising ranges of them, such as '1-3,7' or '
 
 def count_pages(source: Source, options: DecodeOptions, limits: Limits) -> int:
     """The pages of a PDF or a TIFF, found with no drawing. Any other source counts as one."""
-    if not isinstance(source, Encoded):
-        return 1
     with source.reading():
+        if not isinstance(source, Encoded):
+            check_whole(source, limits)
+            return 1
         kind = source.kind()
         if kind == PDF:
             from mmproc.media.documents.pdf import Pdf

@@ -6,10 +6,11 @@ tests/media/test_pillow_internals.py fails when one of them goes.
 from __future__ import annotations
 
 import ctypes
+import io
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 from PIL import Image, _imaging
 
@@ -26,6 +27,12 @@ def file_of(image: Image.Image) -> BinaryIO | None:
     """The file that an unloaded image will read, or None if the image has let go of it."""
     file: BinaryIO | None = getattr(image, "fp", None)
     return file
+
+
+def file_of_pages(tiff: Image.Image) -> BinaryIO | None:
+    """The file that a TIFF keeps for its other pages after it has loaded one, or None once that is closed."""
+    file = getattr(tiff, "_fp", None)
+    return cast(BinaryIO, file) if isinstance(file, io.IOBase) and not file.closed else None
 
 
 def has_lost_its_file(image: Image.Image) -> bool:

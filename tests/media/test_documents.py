@@ -147,6 +147,27 @@ def test_a_thumbnail_is_no_page(layout):
     assert np.array_equal(load_image(file, page=1), np.full((32, 32, 3), 20))
 
 
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_a_pil_image_of_several_pages_needs_one_chosen(is_loaded):
+    image = Image.open(io.BytesIO(scan(3)))
+    if is_loaded:
+        image.load()
+    for read in (load_image, count):
+        with pytest.raises(OptionError, match=r"first of a TIFF's several pages.*copy\(\)"):
+            read(image)
+    assert load_image(image, page=0)[5, 5, 0] == load_image(image.copy())[5, 5, 0] == 0
+    image.seek(2)
+    assert load_image(image)[5, 5, 0] == 2
+
+    with tifffile.TiffWriter(file := io.BytesIO()) as tiff:
+        tiff.write(np.full((32, 32), 10, np.uint8))
+        tiff.write(np.zeros((8, 8), np.uint8), subfiletype=1)
+    with_thumbnail = Image.open(file)
+    if is_loaded:
+        with_thumbnail.load()
+    assert np.array_equal(load_image(with_thumbnail), np.full((32, 32, 3), 10))
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning:PIL")
 def test_a_cut_scan_fails_at_its_first_lost_page():
     data = scan(4, compression="tiff_lzw")

@@ -3,7 +3,9 @@
 import base64
 import gzip
 import logging
+import os
 import socket
+import subprocess
 import sys
 import tempfile
 import threading
@@ -201,6 +203,32 @@ def test_a_large_download_goes_to_disk_and_is_removed(server, tmp_path, monkeypa
     with pytest.raises(LimitError):
         load_video(f"{server.url}/endless", limits=Limits(max_download_bytes=20 << 20))
     assert len(made) == 2
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_process_that_is_killed_in_a_download_leaves_no_file(server, tmp_path):
+    sent, killed = threading.Event(), threading.Event()
+
+    def stall(request):
+        request.send_response(200)
+        request.send_header("Content-Length", str(128 << 20))
+        request.end_headers()
+        request.wfile.write(bytes(64 << 20))  # more than memory and the sockets' buffers hold
+        sent.set()
+        killed.wait()
+
+    server.routes = {"/v": stall}
+    command = [sys.executable, "-c", f"import mmproc; mmproc.load_video('{server.url}/v')"]
+    with subprocess.Popen(command, env=os.environ | {"TMPDIR": str(tmp_path)}) as worker:
+        try:
+            while not sent.wait(0.1):
+                assert worker.poll() is None
+            open_files = [os.readlink(entry) for entry in os.scandir(f"/proc/{worker.pid}/fd")]
+        finally:
+            worker.kill()
+            killed.set()
+    assert any(name.startswith(str(tmp_path)) for name in open_files)
     assert not list(tmp_path.iterdir())
 
 

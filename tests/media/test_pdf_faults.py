@@ -2,6 +2,9 @@
 
 import base64
 import io
+import struct
+import subprocess
+import sys
 import zlib
 
 import numpy as np
@@ -153,6 +156,25 @@ def test_an_absent_font_matters_only_where_it_shows():
         load_image(written("$%&", "Identity-H", "Identity"))
 
 
+def test_glyph_numbers_are_not_blamed_on_a_font_that_is_installed():
+    data = written("+HOOR", "Identity-H", "Identity").replace(b"/Absent", b"/DejaVuSans")
+    with pytest.raises(DecodeError, match="with its fonts embedded") as refusal:
+        load_image(data)
+    assert "install it" not in str(refusal.value)
+
+
+def test_a_pdf_that_only_pdfium_opens_is_checked_too():
+    def with_odd_trailer(data):
+        return data.replace(b"startxref\n", b"startxref\nx")
+
+    with pytest.raises(Exception):  # noqa: B017 - its type differs between pypdf's releases
+        pypdf.PdfReader(io.BytesIO(with_odd_trailer(drawn(DRAWING))))
+    assert np.array_equal(load_image(with_odd_trailer(drawn(DRAWING))), load_image(drawn(DRAWING)))
+    for damaged in (drawn(cut(DRAWING)), scanned(cut(SCANS["JPEG"][0]), SCANS["JPEG"][1])):
+        with pytest.raises(DecodeError, match="cut or corrupt"):
+            load_image(with_odd_trailer(damaged))
+
+
 def test_a_placeholder_is_not_the_document():
     form = "/AcroForm << /Fields [] /XFA 3 0 R >>"
     attached = "/Names << /EmbeddedFiles << /Names [(a) << /F (a) /EF << /F 3 0 R >> >>] >> >>"
@@ -168,6 +190,35 @@ def test_a_placeholder_is_not_the_document():
 def test_a_page_s_unit_is_honoured():
     in_inches = pdf(["1 0 0 rg 0 1 1 1 re f"], size=(3, 2), page="/UserUnit 72")
     assert np.array_equal(load_image(in_inches), load_image(pdf()))
+
+
+def packed(page):
+    """A blank page of 3 by 2 units, whose objects all lie in a deflated stream."""
+    bodies = ["<< /Type /Catalog /Pages 2 0 R >>", "<< /Type /Pages /Kids [3 0 R] /Count 1 >>"]
+    bodies.append(f"<< /Type /Page /Parent 2 0 R /MediaBox [0 0 3 2] {page} >>")
+    objects = "1 0 2 100 3 200".ljust(100) + "".join(body.ljust(100) for body in bodies)
+    text = "%PDF-1.7\n4 0 obj\n"
+    text += stream(zlib.compress(objects.encode()), f"/Type /ObjStm /N 3 /First 100 {FLATE}") + "\nendobj\n"
+    rows = [(0, 0, 0), (2, 4, 0), (2, 4, 1), (2, 4, 2), (1, 9, 0), (1, len(text), 0)]
+    entries = b"".join(struct.pack(">BHB", *row) for row in rows)
+    index = stream(entries, "/Type /XRef /Size 6 /W [1 2 1] /Root 1 0 R")
+    return f"{text}5 0 obj\n{index}\nendobj\nstartxref\n{len(text)}\n%%EOF\n".encode("latin-1")
+
+
+def test_a_unit_is_found_among_packed_objects():
+    assert b"UserUnit" not in packed("/UserUnit 72")
+    assert load_image(packed("/UserUnit 72"), dpi=72).shape == (144, 216, 3)
+
+
+def test_measuring_a_plain_page_does_not_load_pypdf():
+    script = """
+import sys
+from mmproc import Limits, media
+source = media.open_source(sys.stdin.buffer.read(), media.MediaPolicy(), Limits())
+print(media.open_image(source, media.DecodeOptions(), Limits(), dpi=72).size, "pypdf" in sys.modules)
+"""
+    output = subprocess.check_output([sys.executable, "-c", script], input=packed(""))
+    assert output.strip() == b"(3, 2) False"
 
 
 def test_a_huge_page_is_limited_by_the_size_that_it_is_drawn_at():

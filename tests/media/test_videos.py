@@ -13,8 +13,8 @@ from PIL import Image
 from mmproc import Limits, MediaPolicy, load_video
 from mmproc.errors import DecodeError, MissingDependencyError, OptionError
 from mmproc.media import DecodeOptions, open_source, open_video
+from mmproc.media.failures import Damage
 from mmproc.media.video import packets, seeking
-from mmproc.media.video.base import Damage
 from tests.media.chat import ask
 from tests.media.clips import (
     AWKWARD_CLIPS,

@@ -15,9 +15,11 @@ import re
 import sys
 import time
 import unicodedata
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import ExitStack, closing, contextmanager
-from typing import Any, BinaryIO
+import zlib
+from collections.abc import Hashable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 import pypdfium2
@@ -29,11 +31,13 @@ from mmproc.kernel.layout import Pixels, Size
 from mmproc.limits import Limits
 from mmproc.lru import Lru
 from mmproc.media.decode_options import PDF_PASSWORD, DecodeOptions
-from mmproc.media.documents.pdf_objects import OutsideFonts, PdfObjects
+from mmproc.media.failures import Damage
 from mmproc.media.sources.base import Encoded
 
-CUT_SHORT = "the PDF is truncated: its data ends early"
-VERSION = f"pdfium {pypdfium2.PDFIUM_INFO.build}"
+if TYPE_CHECKING:
+    from mmproc.media.documents.pdf_objects import OutsideFonts, PdfObjects
+
+_CUT_SHORT = "the PDF is truncated: its data ends early"
 
 _POINTS_PER_INCH = 72
 _PAGES_PER_OPENING = 100  # PDFium keeps every object that it has read, a scan's images too, until it closes
@@ -41,8 +45,18 @@ _DRAW_FLAGS = raw.FPDF_ANNOT | raw.FPDF_REVERSE_BYTE_ORDER  # annotations, and R
 _TAIL_BYTES = 1 << 16
 _PADDING_BYTES = 1024  # beyond this, readers do not look for the index, and guess at it instead
 _OBJECT = re.compile(rb"\d \d{1,5} obj")
+_OBJECT_STREAM = re.compile(rb"/ObjStm\b.*?stream\r?\n", re.DOTALL)
+_MAX_SEARCHED_BYTES = 4 << 20  # a larger file is mostly pictures, which pypdf passes over and a search reads
 _INDEX_MARK = b"startxref"
 _OWN_FONTS = "Chrom"  # how the family of each font that is built into PDFium starts
+_ABSENT_FONT = (
+    "the page has text in the font {!r}, which is not embedded and was not found here; "
+    "install it, or for Chinese, Japanese and Korean `apt install fonts-noto-cjk`"
+)
+_GLYPH_NUMBERS = (
+    "the page has text in the font {!r}, which is not embedded, and gives numbers of glyphs for its letters; "
+    "PDFium draws other letters even if the font is installed, so save the PDF again with its fonts embedded"
+)
 _XFA = (
     "the PDF is a dynamic XFA form, whose pages hold only a notice; "
     "print it to a new PDF from Adobe Reader or Firefox"
@@ -51,6 +65,79 @@ _PORTFOLIO = (
     "the PDF is a portfolio, whose pages are only a cover; "
     "take out the files that are attached to it, as `pdfdetach -saveall` does"
 )
+
+
+class Pdf:
+    """The pages of a PDF, counted from 0. It holds no open file, and any thread may use it."""
+
+    renderer = f"pdfium {pypdfium2.PDFIUM_INFO.build}, checked"
+    """For cache keys. A page that was stored with no checks may be blank."""
+
+    def __init__(self, source: Encoded, options: DecodeOptions, limits: Limits) -> None:
+        self._source = source
+        self._limits = limits
+        self._damage = Damage(allowed=options.allow_damaged)
+        self.losses = self._damage.losses
+        with _opened(source) as document:
+            self.page_count = len(document.pdf)
+            if document.is_cut_short:
+                self._damage.report(_CUT_SHORT)
+        limits.check("max_frames", self.page_count, "too many pages")
+
+    def size(self, page: int, dpi: float) -> Size:
+        """In pixels, once the page is cropped and turned. Its content is not read.
+
+        A part of a pixel counts as a whole one, unless it is only an error of rounding.
+        """
+        with _opened(self._source) as document, _refusing_a_lost_page():
+            sides, unit = document.pdf.get_page_size(page), document.user_unit(page)
+        width, height = (max(math.ceil(round(side * unit * dpi / _POINTS_PER_INCH, 2)), 1) for side in sides)
+        return width, height
+
+    def draw(self, page: int, size: Size) -> Pixels:
+        """The page on white, with its annotations and form fields, stretched to fill `size`.
+
+        Refuses a page that cannot be shown whole, or with `allow_damaged` adds the cause to `losses`.
+        """
+        what = f"too many pixels in a page drawn at {size[0]}x{size[1]}; lower its dpi"
+        self._limits.check("max_image_pixels", math.prod(size), what)
+        with _opened(self._source) as document, _refusing_a_lost_page():
+            objects = document.objects
+            started = time.monotonic()
+            document.pages_drawn += 1
+            fonts = None
+            try:
+                fonts = objects.check_page(page, lambda: self._limits.check_decode_time(started))
+            except DecodeError as error:
+                self._damage.report(str(error))
+            with closing(document.pdf[page]) as loaded:
+                pixels = self._render(document, loaded, size, started)
+                if fonts and (fonts.simple or fonts.composite) and (cause := _lacking_font(loaded, fonts)):
+                    self._damage.report(cause)
+        self._source.check_unchanged()
+        return pixels
+
+    def _render(self, document: _Document, page: Any, size: Size, started: float) -> Pixels:
+        width, height = size
+        pixels = np.full((height, width, 3), 255, np.uint8)
+        memory = ctypes.c_void_p(pixels.ctypes.data)
+        bitmap = raw.FPDFBitmap_CreateEx(width, height, raw.FPDFBitmap_BGR, memory, 3 * width)
+        if not bitmap:
+            raise MemoryError
+        left, top, further_turn = 0, 0, 0
+        placement = (bitmap, page, left, top, width, height, further_turn, _DRAW_FLAGS)
+        try:
+            pause = _pause_at(started + self._limits.max_decode_seconds)
+            status = raw.FPDF_RenderPageBitmap_Start(*placement, pause)
+            self._limits.check_decode_time(started)
+            if status != raw.FPDF_RENDER_DONE:
+                raise DecodeError("the PDF is damaged: the page cannot be drawn")
+            if document.pdf.formenv:
+                raw.FPDF_FFLDraw(document.pdf.formenv, *placement)
+        finally:
+            raw.FPDF_RenderPage_Close(page)
+            raw.FPDFBitmap_Destroy(bitmap)
+        return pixels
 
 
 class _Document:
@@ -65,18 +152,39 @@ class _Document:
             file.seek(0)
             if end is not None and end + _PADDING_BYTES < source.size:
                 file = io.BytesIO(file.read(end))
-            pdf, password = _unlock(file, password, is_cut_short=self.is_cut_short)
+            self._file, self._size = file, source.size
+            pdf, self._password = _unlock(file, password, is_cut_short=self.is_cut_short)
             self.pdf = stack.enter_context(closing(pdf))
             if self.pdf.get_formtype() == raw.FORMTYPE_XFA_FULL:
                 raise DecodeError(_XFA)
-            self.objects = PdfObjects(file, password)
-            if self.objects.is_portfolio() and self.pdf.count_attachments():
+            if self.pdf.count_attachments() and self.objects.is_portfolio():
                 raise DecodeError(_PORTFOLIO)
             self.pdf.init_forms()
             self._opened = stack.pop_all()
 
     def close(self) -> None:
         self._opened.close()
+
+    @cached_property
+    def objects(self) -> PdfObjects:
+        """Loading pypdf and parsing with it take far longer than counting tokens, which seldom needs them."""
+        from mmproc.media.documents.pdf_objects import PdfObjects
+
+        objects = PdfObjects(self._file, self._password)
+        if not objects.is_readable:  # PDFium forgives more, and its copy has a sound index
+            with suppress(pypdfium2.PdfiumError):
+                self.pdf.save(copy := io.BytesIO(), flags=raw.FPDF_REMOVE_SECURITY)
+                return PdfObjects(copy, self._password)
+        return objects
+
+    def user_unit(self, page: int) -> float:
+        """The points in one unit of the page's sizes."""
+        return self.objects.user_unit(page) if self._may_have_units else 1
+
+    @cached_property
+    def _may_have_units(self) -> bool:
+        self._file.seek(0)
+        return self._size > _MAX_SEARCHED_BYTES or _may_state_a_unit(self._file.read())
 
 
 def _find_end(file: BinaryIO, size: int) -> int | None:
@@ -105,13 +213,30 @@ def _unlock(file: BinaryIO, password: str | None, *, is_cut_short: bool) -> tupl
                 raise DecodeError("the PDF is encrypted in a way that is not supported") from None
             if error.err_code != raw.FPDF_ERR_PASSWORD or is_cut_short:
                 raise DecodeError(
-                    CUT_SHORT if is_cut_short else "the PDF is damaged, or has no pages"
+                    _CUT_SHORT if is_cut_short else "the PDF is damaged, or has no pages"
                 ) from None
     if password:
         raise DecodeError("the PDF is encrypted, and the password that was given does not open it")
     raise DecodeError(
         f"the PDF is encrypted and needs a password; set {PDF_PASSWORD}, or pass --pdf-password"
     )
+
+
+def _may_state_a_unit(data: bytes) -> bool:
+    """False only if the word `UserUnit` is nowhere in the file, its deflated streams of objects included."""
+    if b"UserUnit" in data or b"/Encrypt" in data:
+        return True
+    for match in _OBJECT_STREAM.finditer(data):
+        settings = data[data.rfind(b"obj", 0, match.start()) : match.end()]
+        packed = data[match.end() : data.find(b"endstream", match.end())]
+        inflater = zlib.decompressobj()
+        try:
+            objects = inflater.decompress(packed, _MAX_SEARCHED_BYTES)
+        except zlib.error:
+            return True
+        if b"UserUnit" in objects or b"Predictor" in settings or not inflater.eof:
+            return True
+    return False
 
 
 _documents = Lru[Hashable, _Document](max_items=4)
@@ -145,63 +270,23 @@ def _opened(source: Encoded) -> Iterator[_Document]:
         yield document
 
 
-def survey(source: Encoded) -> tuple[int, bool]:
-    """The number of pages, and whether the file is cut short."""
-    with _opened(source) as document:
-        return len(document.pdf), document.is_cut_short
+@contextmanager
+def _refusing_a_lost_page() -> Iterator[None]:
+    try:
+        yield
+    except pypdfium2.PdfiumError:
+        raise DecodeError("the PDF is damaged: the page cannot be read") from None
 
 
-def page_size(source: Encoded, page: int) -> tuple[float, float]:
-    """The width and height in points, once the page is cropped and turned. Its content is not read."""
-    with _opened(source) as document, _refusing_a_lost_page():
-        width, height = document.pdf.get_page_size(page)
-        unit = document.objects.user_unit(page)
-    return width * unit, height * unit
-
-
-def draw_page(
-    source: Encoded, page: int, size: Size, limits: Limits, on_loss: Callable[[str], None]
-) -> Pixels:
-    """The page on white, with its annotations and form fields, stretched to fill `size`.
-
-    `on_loss` is told the cause if some of the page cannot be shown.
-    """
-    width, height = size
-    pixels = np.full((height, width, 3), 255, np.uint8)
-    with _opened(source) as document, _refusing_a_lost_page(), ExitStack() as stack:
-        started = time.monotonic()
-        document.pages_drawn += 1
-        fonts = OutsideFonts()
-        try:
-            fonts = document.objects.check_page(page, lambda: limits.check_decode_time(started))
-        except DecodeError as error:
-            on_loss(str(error))
-        loaded = stack.enter_context(closing(document.pdf[page]))
-        memory = ctypes.c_void_p(pixels.ctypes.data)
-        bitmap = raw.FPDFBitmap_CreateEx(width, height, raw.FPDFBitmap_BGR, memory, 3 * width)
-        if not bitmap:
-            raise MemoryError
-        stack.callback(raw.FPDFBitmap_Destroy, bitmap)
-        left, top, further_turn = 0, 0, 0
-        placement = (bitmap, loaded, left, top, width, height, further_turn, _DRAW_FLAGS)
-        stack.callback(raw.FPDF_RenderPage_Close, loaded)
-        status = raw.FPDF_RenderPageBitmap_Start(*placement, _pause_at(started + limits.max_decode_seconds))
-        limits.check_decode_time(started)
-        if status != raw.FPDF_RENDER_DONE:
-            raise DecodeError("the PDF is damaged: the page cannot be drawn")
-        if document.pdf.formenv:
-            raw.FPDF_FFLDraw(document.pdf.formenv, *placement)
-        if (fonts.simple or fonts.composite) and (font := _lacking_font(loaded, fonts)) is not None:
-            on_loss(
-                f"the page has text in the font {font!r}, which is not embedded and was not found here; "
-                "install it, or for Chinese, Japanese and Korean `apt install fonts-noto-cjk`"
-            )
-    source.check_unchanged()
-    return pixels
+def _pause_at(deadline: float) -> Any:
+    """What PDFium asks, between the objects that it draws, whether to stop."""
+    pause = raw.IFSDK_PAUSE(version=1)
+    pause.NeedToPauseNow = type(pause.NeedToPauseNow)(lambda _: time.monotonic() > deadline)
+    return pause
 
 
 def _lacking_font(page: Any, fonts: OutsideFonts) -> str | None:
-    """The name of a font whose visible letters or digits PDFium has left out, or drawn as others.
+    """The cause, if PDFium has left out visible letters or digits, or drawn them as others.
 
     This alters the loaded page, so it comes after drawing.
     """
@@ -220,12 +305,11 @@ def _lacking_font(page: Any, fonts: OutsideFonts) -> str | None:
             if (glyph := (ctypes.addressof(font.contents), code)) in checked:
                 continue
             checked.add(glyph)
-            if is_unknown:
-                is_lacking = _font_name(raw.FPDFFont_GetFamilyName, font).startswith(_OWN_FONTS)
-            else:
-                is_lacking = not raw.FPDFFont_GetGlyphPath(font, code, 12)
-            if is_lacking:
-                return _font_name(raw.FPDFFont_GetBaseFontName, font)
+            name = _font_name(raw.FPDFFont_GetBaseFontName, font)
+            if is_unknown and _font_name(raw.FPDFFont_GetFamilyName, font).startswith(_OWN_FONTS):
+                return _GLYPH_NUMBERS.format(name)
+            if not is_unknown and not raw.FPDFFont_GetGlyphPath(font, code, 12):
+                return _ABSENT_FONT.format(name)
     return None
 
 
@@ -255,53 +339,3 @@ def _font_name(getter: Any, font: Any) -> str:
     name = ctypes.create_string_buffer(256)
     getter(font, name, len(name))
     return name.value.decode(errors="replace")
-
-
-def _pause_at(deadline: float) -> Any:
-    """What PDFium asks, between the objects that it draws, whether to stop."""
-    pause = raw.IFSDK_PAUSE(version=1)
-    pause.NeedToPauseNow = type(pause.NeedToPauseNow)(lambda _: time.monotonic() > deadline)
-    return pause
-
-
-@contextmanager
-def _refusing_a_lost_page() -> Iterator[None]:
-    try:
-        yield
-    except pypdfium2.PdfiumError:
-        raise DecodeError("the PDF is damaged: the page cannot be read") from None
-
-
-class Pdf:
-    """The pages of a PDF, counted from 0. It holds no open file, and any thread may use it."""
-
-    renderer = f"{VERSION}, checked"
-    """For cache keys. A page that was stored with no checks may be blank."""
-
-    def __init__(self, source: Encoded, options: DecodeOptions, limits: Limits) -> None:
-        self._source = source
-        self._limits = limits
-        self._allow_damaged = options.allow_damaged
-        self.losses: list[str] = []
-        self.page_count, is_cut_short = survey(source)
-        if is_cut_short:
-            self._report_loss(CUT_SHORT)
-        limits.check("max_frames", self.page_count, "too many pages")
-
-    def size(self, page: int, dpi: float) -> Size:
-        """In pixels. A part of a pixel counts as a whole one, unless it is only an error of rounding."""
-        sides = (side * dpi / _POINTS_PER_INCH for side in page_size(self._source, page))
-        width, height = (max(math.ceil(round(side, 2)), 1) for side in sides)
-        return width, height
-
-    def draw(self, page: int, size: Size) -> Pixels:
-        """Refuses a page that cannot be shown whole, or with `allow_damaged` adds the cause to `losses`."""
-        what = f"too many pixels in a page drawn at {size[0]}x{size[1]}; lower its dpi"
-        self._limits.check("max_image_pixels", math.prod(size), what)
-        return draw_page(self._source, page, size, self._limits, self._report_loss)
-
-    def _report_loss(self, cause: str) -> None:
-        if not self._allow_damaged:
-            raise DecodeError(cause)
-        if cause not in self.losses:
-            self.losses.append(cause)

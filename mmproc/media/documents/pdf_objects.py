@@ -12,7 +12,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 from pypdf import PdfReader
 from pypdf.errors import LimitReachedError
@@ -42,7 +42,7 @@ class OutsideFonts:
 
 
 class PdfObjects:
-    """The objects of a PDF that PDFium has opened. Where pypdf cannot follow it, nothing is found wrong."""
+    """The objects of a PDF that PDFium has opened."""
 
     def __init__(self, file: BinaryIO, password: str | None) -> None:
         self._catalog: Any = None
@@ -51,10 +51,15 @@ class PdfObjects:
             reader = PdfReader(file)
             if reader.is_encrypted and not reader.decrypt(password or ""):
                 return
-            self._catalog = reader.root_object
+            if "/Kids" in cast(Any, reader.root_object["/Pages"]):
+                self._catalog = reader.root_object
+
+    @property
+    def is_readable(self) -> bool:
+        return self._catalog is not None
 
     def is_portfolio(self) -> bool:
-        return self._catalog is not None and "/Collection" in self._catalog
+        return self.is_readable and "/Collection" in self._catalog
 
     def user_unit(self, page: int) -> float:
         """The points in one unit of the page's sizes."""
@@ -66,6 +71,8 @@ class PdfObjects:
 
     def check_page(self, page: int, check_time: Callable[[], None]) -> OutsideFonts:
         """Raise a `DecodeError` if something that the page draws is lost or damaged."""
+        if not self.is_readable:
+            raise DecodeError("the PDF is damaged: its objects cannot be read, so the page may not be whole")
         check = _PageCheck(self._sound_streams, check_time)
         try:
             check.page(*self._find_page(page))

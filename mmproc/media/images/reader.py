@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 import time
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from mmproc import checks
 from mmproc.errors import DecodeError, OptionError
@@ -24,6 +24,7 @@ from mmproc.media.sources.base import ArraySource, Encoded, FrameList, Source
 
 if TYPE_CHECKING:
     from mmproc.media.documents.pdf import Pdf
+    from mmproc.media.sources.pil import PillowSource
 
 DEFAULT_DPI = 200
 
@@ -41,6 +42,8 @@ def open_image(
         if not is_pdf(source):
             raise OptionError(f"{source.name}: dpi applies only to a PDF, since an image has its own pixels")
     with source.reading():
+        if page is None:
+            check_whole(source, limits)
         picture = _open_picture(source, options, limits, number, dpi)
         if min(picture.size) <= 0:
             raise DecodeError("the image has no pixels")
@@ -53,6 +56,14 @@ def open_image(
                 "or send them all as a `document` part (--document, with --pages to choose)"
             )
     return ImageReader(source, picture, options, limits)
+
+
+def check_whole(source: Source, limits: Limits) -> None:
+    """Refuse a PIL image that shows only the first page of a TIFF."""
+    if source.may_hide_pages:
+        from mmproc.media.images.tiff import refuse_hidden_pages
+
+        refuse_hidden_pages(cast("PillowSource", source), limits)
 
 
 def is_pdf(source: Source) -> bool:

@@ -12,7 +12,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any, BinaryIO, NamedTuple, cast
 
-from mmproc.errors import DecodeError
+from mmproc.errors import DecodeError, OptionError
 from mmproc.kernel.layout import Pixels, Size
 from mmproc.limits import Limits
 from mmproc.lru import Lru
@@ -28,6 +28,7 @@ from mmproc.media.pil_images import (
     tiff_pixel_aspect,
 )
 from mmproc.media.sources.base import Encoded
+from mmproc.media.sources.pil import PillowSource
 
 _REDUCED, _MASK = 1, 4  # flags of the subfile type
 _SHORT = 3  # a type of field
@@ -145,7 +146,19 @@ def tiff_pages(source: Encoded, limits: Limits) -> Sequence[_Directory]:
     return found
 
 
+def refuse_hidden_pages(source: PillowSource, limits: Limits) -> None:
+    """Refuse a PIL image that is at the first of its file's pages, where nothing says that it was chosen."""
+    with source.file_of_pages() as file:
+        if file and len(list(islice(_walk(file, file.seek(0, io.SEEK_END), limits), 2))) < 2:
+            return  # the others are thumbnails
+    raise OptionError(
+        "it is the first of a TIFF's several pages; pass the file itself as a `document` part to send them "
+        "all, or `image.copy()` to send this page alone"
+    )
+
+
 def _walk(file: BinaryIO, size: int, limits: Limits) -> Iterator[_Directory]:
+    file.seek(0)
     layout = _Layout(file.read(4))
     offset = _read(file, layout.first_pointer_at, layout.pointer)
     seen: set[int] = set()  # a chain may run in a circle

@@ -21,6 +21,8 @@ class Source(ABC):
     """The content of one image or video. Any thread may read it until `close`. `name` is safe to print."""
 
     name: str
+    may_hide_pages = False
+    """It is a PIL image at the first page of a TIFF that goes on."""
     holds_frames = False
     """Whether, as a video, it is bare frames with no times of their own."""
 

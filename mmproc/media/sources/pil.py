@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from contextlib import nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from typing import BinaryIO
 
 from blake3 import blake3
 from PIL import Image
@@ -18,7 +20,7 @@ from mmproc.media.pil_images import (
     strips,
     tiff_pixel_aspect,
 )
-from mmproc.media.pillow_internals import has_lost_its_file, is_unloaded, refusing_damage
+from mmproc.media.pillow_internals import file_of_pages, has_lost_its_file, is_unloaded, refusing_damage
 from mmproc.media.sources.base import Source
 
 _file_lock = ForkSafeLock()  # a PIL image reads its file on first use, which two threads must not share
@@ -37,6 +39,9 @@ class PillowSource(Source):
         with self.reading(), _file_lock:
             self.size, self.orientation = size_and_orientation(image)
             self.profile, self.has_alpha = profile_and_alpha(image)
+            # A caller who has moved on to another page has chosen it.
+            has_more = image.format == "TIFF" and getattr(image, "is_animated", False)
+            self.may_hide_pages = has_more and image.tell() == 0
             self.pixel_aspect = tiff_pixel_aspect(image) if image.format == "TIFF" else 1
             # The caller may have edited the parsed EXIF. But asking for it would load a PNG, and a TIFF
             # is turned as it loads.
@@ -44,6 +49,14 @@ class PillowSource(Source):
                 with suppress(Exception):  # damaged EXIF counts as none
                     tag = image.getexif().get(ORIENTATION_TAG, self.orientation)
                     self.orientation = known_orientation(tag)
+
+    @contextmanager
+    def file_of_pages(self) -> Iterator[BinaryIO | None]:
+        """A TIFF's file, if it is still open. It is left where it was."""
+        with _file_lock, ExitStack() as stack:
+            if file := file_of_pages(self._image):
+                stack.callback(file.seek, file.tell())
+            yield file
 
     def load(self) -> Image.Image:
         """The image with its pixels in memory. It is still the caller's, and must not be changed."""

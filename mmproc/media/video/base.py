@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from mmproc import checks
-from mmproc.errors import DecodeError, OptionError
+from mmproc.errors import OptionError
 from mmproc.kernel.layout import Pixels, Size
 from mmproc.limits import Limits
 from mmproc.media.decode_options import DecodeOptions
@@ -158,17 +158,3 @@ class VideoReader(ABC):
     @abstractmethod
     def _decode(self, indices: list[int], threads: int) -> Generator[Pixels]:
         """The frames at rising `indices`, each of `size`."""
-
-
-class Damage:
-    """Refuses the file at the first sign of damage or, if damage is `allowed`, keeps a list of it."""
-
-    def __init__(self, *, allowed: bool) -> None:
-        self.allowed = allowed
-        self.losses: list[str] = []
-
-    def report(self, message: str) -> None:
-        if not self.allowed:
-            raise DecodeError(message)
-        if message not in self.losses:
-            self.losses.append(message)

@@ -22,8 +22,9 @@ from av.video.stream import VideoStream
 from numpy.typing import NDArray
 
 from mmproc.limits import Limits
+from mmproc.media.failures import Damage
 from mmproc.media.sources.base import Encoded
-from mmproc.media.video.base import Damage, Progress, Timing
+from mmproc.media.video.base import Progress, Timing
 from mmproc.media.video.headers import CUT_SHORT, display_delays
 
 Integers = NDArray[np.int64]

@@ -18,10 +18,10 @@ from mmproc.kernel.layout import Pixels, Size
 from mmproc.limits import Limits
 from mmproc.media.arrays import laid_on, stretch, to_8_bits
 from mmproc.media.decode_options import CHOSEN_BACKGROUND, DecodeOptions
-from mmproc.media.failures import VIDEO_BYTES_PER_PIXEL, decoder_errors, is_lack_of_memory
+from mmproc.media.failures import VIDEO_BYTES_PER_PIXEL, Damage, decoder_errors, is_lack_of_memory
 from mmproc.media.geometry import turned, upright
 from mmproc.media.sources.base import Encoded
-from mmproc.media.video.base import Damage, Progress, VideoReader
+from mmproc.media.video.base import Progress, VideoReader
 from mmproc.media.video.seeking import PacketCursor, PacketRun, decode_frames, plan_runs
 from mmproc.media.video.track import Track, may_be_transparent, read_track
 

@@ -16,11 +16,11 @@ from av.video.stream import VideoStream
 from mmproc.errors import DecodeError
 from mmproc.kernel.layout import Size
 from mmproc.limits import Limits
-from mmproc.media.failures import VIDEO_BYTES_PER_PIXEL, decoder_errors
+from mmproc.media.failures import VIDEO_BYTES_PER_PIXEL, Damage, decoder_errors
 from mmproc.media.geometry import Crop, matrix_orientation
 from mmproc.media.hdr import Hdr
 from mmproc.media.sources.base import Encoded
-from mmproc.media.video.base import Damage, Progress, Timing
+from mmproc.media.video.base import Progress, Timing
 from mmproc.media.video.container import (
     decoder_options,
     demuxer_name,
