@@ -231,7 +231,8 @@ def test_a_huge_page_is_limited_by_the_size_that_it_is_drawn_at():
 
 def locked(data, password, algorithm):
     writer = pypdf.PdfWriter(clone_from=io.BytesIO(data))
-    writer.encrypt(password, "owner", algorithm=algorithm)
+    spelt = password.encode() if algorithm == "AES-256" else password  # pypdf 6.0 would use Latin-1
+    writer.encrypt(spelt, "owner", algorithm=algorithm)
     writer.write(file := io.BytesIO())
     return file.getvalue()
 
