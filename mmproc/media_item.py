@@ -14,14 +14,13 @@ from mmproc import checks
 from mmproc.errors import CheckpointError, OptionError
 from mmproc.grounding import BoxFormat, Detection, Shape, find_shapes
 from mmproc.kernel.layout import PatchLayout, Pixels
+from mmproc.kernel.layout import Size as Size
 
 Ints = NDArray[np.int64]
 Modality = str
 """The name of a kind of media, such as "image" or "video". `mmproc.processing.kinds` has the table."""
 
 
-Size = tuple[int, int]
-"""Width and height in pixels."""
 Grid = tuple[int, int, int]
 """Time, height and width."""
 Box = tuple[float, float, float, float]

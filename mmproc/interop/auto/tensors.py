@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from mmproc.kernel import operations
 from mmproc.kernel.layout import PatchLayout, Pixels
-from mmproc.processing.items.threads import in_threads
+from mmproc.threads import in_threads
 
 
 def is_rgb(pictures: Any) -> bool:

@@ -28,11 +28,11 @@ from mmproc.interop.training.labels import (
     with_closed_answer,
 )
 from mmproc.processing.examples import Conversation, read_example, with_unlearnt_turns
-from mmproc.processing.items.threads import in_threads
 from mmproc.processing.messages import answer_indices
 from mmproc.processing.prompt.overflow import truncated
 from mmproc.processing.request import POLICIES, Overflow
 from mmproc.processor import MultiModalProcessor
+from mmproc.threads import in_threads
 
 
 def _native_processor(processor: Any) -> MultiModalProcessor:

@@ -16,9 +16,9 @@ from mmproc.media import DecodeOptions
 from mmproc.media_item import MediaItem
 from mmproc.processing.items.keys import Keys
 from mmproc.processing.items.opening import Item
-from mmproc.processing.items.threads import in_threads
 from mmproc.processing.kinds import kind_named
 from mmproc.processing.parts import MediaPart
+from mmproc.threads import in_threads
 
 Planned = tuple[Item, ItemPlan]
 

@@ -18,9 +18,9 @@ from mmproc.media import (
     is_remote,
 )
 from mmproc.media.sources.base import Encoded
-from mmproc.processing.items.threads import in_threads
 from mmproc.processing.kinds.base import Reader, SourceHeader
 from mmproc.processing.parts import DocumentPart, MediaPart
+from mmproc.threads import in_threads
 
 _DOWNLOADS_AT_ONCE = 16
 

@@ -19,9 +19,9 @@ from mmproc.kernel.layout import PatchLayout, Pixels
 from mmproc.limits import Limits
 from mmproc.media import DecodeOptions, MediaPolicy, Source, Video, VideoReader, open_video
 from mmproc.media_item import Size, split_views
-from mmproc.processing.items.threads import in_threads
 from mmproc.processing.kinds.base import MediaKind, SourceHeader, Spelling, StoredHeader, decoder_text
 from mmproc.processing.spellings import video_source
+from mmproc.threads import in_threads
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,13 +16,13 @@ from mmproc.limits import Limits
 from mmproc.media import is_remote, open_source
 from mmproc.media.sources.base import Encoded, Source
 from mmproc.processing.items.opening import Opener
-from mmproc.processing.items.threads import in_threads
 from mmproc.processing.messages import REASONING_FIELDS, Message, media_parts, parse_messages
 from mmproc.processing.parts import DocumentPart, MediaPart, valid_text
 from mmproc.processing.prompt.chat import ChatRenderer, Renderers
 from mmproc.processing.prompt.packer import Draft, Packer, Plans, draft_from_ids
 from mmproc.processing.request import RawChat, RawPrompt, RawText
 from mmproc.processing.spellings import plain_data
+from mmproc.threads import in_threads
 
 _Contents = Mapping[MediaPart, Sequence[MediaPart]]
 """For each document part, what its file holds: pages, or one video."""
