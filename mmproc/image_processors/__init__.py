@@ -2,7 +2,7 @@
 
 from mmproc.checks import Check, choice, count, flag, positive
 from mmproc.frames import Clip, Frames, strided_steps
-from mmproc.image_processors.base import ImageProcessor, ImageProcessorRegistry
+from mmproc.image_processors.base import ImageProcessor, ImageProcessorRegistry, cut_into_tiles
 from mmproc.image_processors.media_options import SAMPLING, MediaOptions, edges
 from mmproc.image_processors.patches import (
     CLIP_COLOURS,
@@ -24,7 +24,6 @@ from mmproc.image_processors.tiled import (
     stated_size,
     tile_count,
 )
-from mmproc.image_processors.views import cut_into_tiles
 from mmproc.kernel.layout import PatchLayout, Pixels
 from mmproc.kernel.operations import resize
 from mmproc.media_item import Grid, Modality, Size, ViewPlan
