@@ -80,7 +80,7 @@ class _ImageSteps:
             self._part, image, do_convert_rgb, input_data_format, device, **kwargs
         )
 
-    def _preprocess(self, images: list[Any], *args: Any, **options: Any) -> BatchFeature:
+    def _preprocess(self, images: list[Any], /, *args: Any, **options: Any) -> BatchFeature:
         """Resize, normalise and arrange: by the class's writer, or else by its own code over the kernel."""
         writer = _WRITERS.get(self._class.__name__)
         part = self._plain()
