@@ -144,7 +144,7 @@ def test_several_pages_where_one_picture_belongs_fail_their_row(model, scans):
         {"id": "images", "prompt": "Read.", "images": [str(scans / "one.tif"), tiff]},
         {
             "id": "chosen",
-            "messages": [{"role": "user", "content": [{"type": "image", "image": tiff, "page": 2}]}],
+            "messages": [{"role": "user", "content": [{"type": "image", "image": tiff, "page": 1}]}],
         },
     ]
     preprocess(model, rows, scans / "out", workers=1)

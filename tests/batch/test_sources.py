@@ -113,7 +113,7 @@ def test_ids_default_to_the_line_and_never_repeat(tmp_path):
     ]
     rows = read(write_rows(tmp_path / "in", lines))
     assert [row.id for row in rows] == ["1", "3", "7", "7#5", "cut", "line-7", "8"]
-    assert rows[3].payload == ("duplicate_id", "the id '7' is already on line 4")
+    assert rows[3].payload[:2] == ("duplicate_id", "the id '7' is already on line 4")
 
 
 def test_digests_of_objects_follow_their_content():

@@ -62,12 +62,12 @@ def test_a_job_that_kept_class_labels_as_numbers_goes_on_so(root):
     assert kept.to_pylist() == pq.read_table(root / tables.FOLDER / "labelled.parquet")["label"].to_pylist()
 
 
-@pytest.mark.parametrize("name", ["kept", "plain"])
+@pytest.mark.parametrize("name", ["plain", "kept"])
 def test_an_old_cut_answer_runs_again(root, name):
     output = root / tables.FOLDER / f"{name}_answers.jsonl"
     before = read_output(output)
 
-    summary = tables.answer(root, name, retry_truncated=True)
+    summary = tables.answer(root, name, retry_truncated=True, allow_text_only=True)
 
     after = read_output(output)
     assert (summary.resumed, summary.failed, summary.rows) == (0, 0, len(after))

@@ -10,7 +10,7 @@ from typing import Any
 from PIL import Image
 
 from mmproc.media import is_remote
-from mmproc.media.formats import HEAD_BYTES, PDF, identify
+from mmproc.media.formats import HEAD_BYTES, IMAGE_FORMATS, PDF, VIDEO, identify
 from mmproc.processing.examples import CONVERSATION_FIELDS, MEDIA_FIELDS
 
 _EXTENSIONS = {
@@ -27,7 +27,7 @@ _EXTENSIONS = {
     "zip": "zip",
 }
 _KINDS = {extension: kind for kind, names in _EXTENSIONS.items() for extension in names.split()}
-_KINDS_BY_FORMAT = {PDF: "pdf", "TIFF": "tiff", "a video": "video"}
+_KINDS_BY_FORMAT = dict.fromkeys(IMAGE_FORMATS, "image") | {"TIFF": "tiff", PDF: "pdf", VIDEO: "video"}
 
 MEDIA_FILES = {"image": "image", "tiff": "image", "pdf": "image", "video": "video"}
 """Each kind of file that is media, and the field of a row that takes it. Pages are split later."""
@@ -55,9 +55,7 @@ def kind_of_name(name: str) -> str | None:
 
 def kind_of_content(head: bytes) -> str | None:
     """One of `MEDIA_FILES`, or None, for a file that begins with `head`."""
-    found = identify(head[:HEAD_BYTES])
-    is_image = found is not None and not found.startswith(("a ", "an "))
-    return _KINDS_BY_FORMAT.get(found or "", "image" if is_image else None)
+    return _KINDS_BY_FORMAT.get(identify(head[:HEAD_BYTES]) or "")
 
 
 def name_says_nothing(name: str) -> bool:

@@ -7,6 +7,7 @@ import os
 import pickle
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -68,6 +69,8 @@ class Pager:
     ) -> None:
         self._options = options
         self._counted = counted
+        self._may_open_any_file = policy.allow_files and policy.allowed_dirs is None
+        self._base_dir = os.fspath(policy.base_dir or "")
         self._open = partial(open_source, policy=policy, limits=limits, modality="image")
         self._worker = Worker(_PageCounter(policy, limits, decoding), timeout)
         self._documents = DiskDict[_Document | Failure]()  # by the row's number in the input
@@ -139,6 +142,11 @@ class Pager:
             kind = media_kind(source)
             is_suspect = self._expects_documents or _PDF_IN_URL.search(source) is not None
             return kind in _PAGED_KINDS or (kind is None and is_suspect)
+        if self._may_open_any_file and isinstance(source, str):  # several times quicker than `open_source`
+            path = os.path.join(self._base_dir, source)
+            if os.path.isfile(path):
+                with suppress(OSError), open(path, "rb", buffering=0) as plain:
+                    return kind_of_content(plain.read(HEAD_BYTES)) in _PAGED_KINDS
         with self._open(source) as opened:
             assert isinstance(opened, Encoded)
             with opened.open() as file:

@@ -18,8 +18,6 @@ from mmproc.protocols.openai.responses import Failure
 if TYPE_CHECKING:
     from mmproc.batch.rows.files import InputFile
     from mmproc.batch.rows.row_options import RowOptions
-    from mmproc.batch.rows.tables.rows import TableRows
-    from mmproc.batch.rows.tables.table import TableRow
 
 ID_FIELDS = ("custom_id", "id")
 _ID_IN_TEXT = re.compile(r'(?:"custom_id"|^\{\s*"id")\s*:\s*"([^"\\]+)"')
@@ -56,8 +54,8 @@ class RawRow(NamedTuple):
     """A long file that its pages share. The value has only its hash."""
     file: InputFile | None = None
     """The file that it was read from, if its relative paths start beside that."""
-    table_row: tuple[TableRows, TableRow] | None = None
-    """The table and the cells that it was made of."""
+    table_row: tuple[Any, Any] | None = None
+    """The `TableRows` and the `TableRow` that it was made of."""
     page: Page | None = None
 
 
