@@ -72,6 +72,7 @@ def test_tensors_equal_transformers(name):
         expected = reference_tensors(name, messages)
         assert_same(shared(name)(messages), expected)
         assert shared(name).count_tokens(messages) == expected["input_ids"].shape[1]
+        assert shared(name).plan(messages).input_ids.tolist() == expected["input_ids"][0].tolist()
 
 
 def test_it_warns_once_and_says_that_it_is_not_native(checkpoint):
