@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -116,10 +117,10 @@ def laid_on(pixels: Pixels, background: Colour | None) -> Pixels:
     if on_background.min() >= _LIGHT:
         on_black = to_rgb(pixels, _BLACK)
         return on_black if on_black.max() >= _COVERING else on_background
-    return to_rgb(pixels, _GREY) if _has_white_shapes(on_background, alpha >= _COVERING) else on_background
+    return to_rgb(pixels, _GREY) if _has_white_shapes(pixels[..., :-1], alpha >= _COVERING) else on_background
 
 
-def _has_white_shapes(on_white: Pixels, covered: NDArray[np.bool_]) -> bool:
+def _has_white_shapes(colours: Pixels, covered: NDArray[np.bool_]) -> bool:
     """Whether white makes much of the outline against the transparent ground, as a logo's lettering does.
 
     A white page with rounded corners has too little ground, and a cut-out with a pale fringe too little
@@ -128,12 +129,11 @@ def _has_white_shapes(on_white: Pixels, covered: NDArray[np.bool_]) -> bool:
     count = np.count_nonzero
     if count(covered) > 0.9 * covered.size:
         return False
-    red, green, blue = np.moveaxis(on_white, -1, 0)
-    white = covered & (np.minimum(np.minimum(red, green), blue) >= _LIGHT)
+    # By its own colour: laid on white, any mid-tone that fades out would be pale at its edge.
+    white = covered & (reduce(np.minimum, np.moveaxis(colours, -1, 0)) >= _LIGHT)
     inside = covered[1:-1, 1:-1]
     surrounded = covered[:-2, 1:-1] & covered[2:, 1:-1] & covered[1:-1, :-2] & covered[1:-1, 2:]
     outline = inside & ~surrounded
-    # A dark shape's soft edge is pale on white too, but `_COVERING` keeps it darker than `_LIGHT`.
     white_outline = outline & white[1:-1, 1:-1]
     return bool(count(white) > 0.02 * count(covered) and count(white_outline) > 0.2 * count(outline))
 
