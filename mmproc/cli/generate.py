@@ -132,7 +132,8 @@ def _print_answer(engine: Engine) -> GenerationResult:
 
 def _report_cut(result: GenerationResult, config: GenerationConfig) -> None:
     """Say so if the answer is not whole, and exit as a job with that row would."""
-    from mmproc.protocols.openai.responses import chat_completion, cut_failure
+    from mmproc.batch.answer import cut_failure
+    from mmproc.protocols.openai.responses import chat_completion
 
     if failure := cut_failure(chat_completion(result, model=""), config):
         print(f"error: {failure.message}; see --max-new-tokens", file=sys.stderr)
