@@ -28,6 +28,7 @@ def anchors(page):
 WITH_EXAMPLES = [page for page in PAGES if examples(page) and page.name not in RUN_ELSEWHERE]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
 def test_examples_run(page, checkpoint, tmp_path):
     code = "\n".join(examples(page))

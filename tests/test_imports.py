@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.support.checkpoints import ALL_NAMES
 from tests.support.media import SAMPLES
 
@@ -47,6 +49,7 @@ def test_the_command_line_starts_without_heavy_packages():
     assert not modules & {"torch", "transformers", "numpy", "av", "ray", "zmq"}
 
 
+@pytest.mark.slow
 def test_imports_point_one_way():
     command = [Path(sys.executable).with_name("lint-imports"), "--no-cache"]
     run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)

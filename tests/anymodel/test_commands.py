@@ -54,6 +54,7 @@ def test_shards_keep_transformers_arrays(tmp_path, tensors):
     assert_same(Shards(tmp_path / "shards")[0], tensors)
 
 
+@pytest.mark.slow
 def test_the_server(tensors, text):
     with Server(stranger(NAME)) as server:
         completion = server.create(ask(CAT_URL), max_tokens=10)

@@ -122,13 +122,6 @@ def line_count(path):
     return whole_lines(path).count(b"\n")
 
 
-def wait_until(condition, process=None):
-    """Waits for as long as it takes: the test's own time limit ends a hang."""
-    while not condition():
-        assert process is None or process.poll() is None or condition(), process.communicate()
-        time.sleep(0.005)
-
-
 def all_ended(processes):
     def ended(process):
         try:

@@ -134,6 +134,7 @@ def test_a_bad_row_gets_its_cause_and_line_and_a_dry_run_foresees_it(model, fold
     assert (foreseen.prompt_tokens, foreseen.errors) == (summary.prompt_tokens, summary.errors)
 
 
+@pytest.mark.slow
 def test_a_row_that_crashes_or_hangs_its_worker_costs_only_itself(model, folder):
     good = {"prompt": "What?", "image": folder / "0.png"}
     run_batch(model, [good, good | {"image": Crash("a")}, good], folder / "crash.jsonl", SHORT, workers=1)

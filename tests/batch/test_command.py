@@ -49,6 +49,7 @@ def kill_after(lines, path, process, how, dice):
         assert process.returncode == 130 and "same command resumes" in err
 
 
+@pytest.mark.slow
 def test_a_job_stopped_in_every_way_loses_and_doubles_nothing(model, folder, gate):
     rows = [*questions(300), {"custom_id": "last", "prompt": "What?", "image": gate.url}]
     rows[7] = "{broken"
@@ -91,6 +92,7 @@ def test_a_job_stopped_in_every_way_loses_and_doubles_nothing(model, folder, gat
     assert answers(out) == answers(folder / "clean.jsonl")
 
 
+@pytest.mark.slow
 def test_preprocessing_stopped_in_every_way_loses_and_doubles_nothing(model, folder, gate):
     rows = [*questions(600), {"custom_id": "last", "prompt": "What?", "image": gate.url}]
     out, dice = folder / "out", random.Random(1)
@@ -117,6 +119,7 @@ def test_preprocessing_stopped_in_every_way_loses_and_doubles_nothing(model, fol
         assert inputs.items[0].pixels.tobytes() == expected.items[0].pixels.tobytes()
 
 
+@pytest.mark.slow
 def test_a_dry_run_and_preprocessing_need_no_torch_and_no_weights(model, folder, tmp_path):
     for name in ("torch", "llguidance"):
         (tmp_path / "absent" / name).mkdir(parents=True)
@@ -155,6 +158,7 @@ def test_workers_share_a_cache_server(model, folder):
         assert client.stats()["hits"] == 3
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar(model, folder):
     ours, theirs = pty.openpty()
     command = ["batch", "--model", model, write_rows(folder / "in.jsonl", questions(3)), "--dry-run"]

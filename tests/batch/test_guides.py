@@ -36,12 +36,14 @@ def pages():
         return {row["custom_id"]: row["text"] for row in csv.DictReader(file)}
 
 
+@pytest.mark.slow
 def test_the_pdf_guide_runs(follow, checkpoint):
     printed = follow("pdfs.md", "--model", checkpoint("smolvlm"), "--max-tokens", 2)
     assert printed.count("2 rows: 2 succeeded, 0 failed") == 2
     assert list(pages()) == ["report.pdf#page=1", "report.pdf#page=2"]
 
 
+@pytest.mark.slow
 @pytest.mark.real_model
 def test_granite_docling_reads_the_sample_pdf(follow):
     follow(
@@ -52,6 +54,7 @@ def test_granite_docling_reads_the_sample_pdf(follow):
     assert "<fcel>Tomatoes<fcel>5<fcel>148<nl>" in text
 
 
+@pytest.mark.slow
 @pytest.mark.real_model
 def test_smolvlm2_captions_the_sample_set(follow):
     assert "4 rows: 4 succeeded, 0 failed" in follow("captions.md")

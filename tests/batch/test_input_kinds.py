@@ -53,6 +53,7 @@ def expected(root):
     return texts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_killed_job_resumes_and_the_input_can_be_preprocessed(model, root, expected, kind):
     rows, out = write_input(kind, root), root / f"{kind}.jsonl"

@@ -15,10 +15,9 @@ from mmproc.batch import read_results, run_batch
 from mmproc.batch.rows.row import Row
 from mmproc.errors import BatchError
 from tests.batch import helpers
-from tests.batch.helpers import SHORT, answers, line_count, questions, read_output, started, wait_until
+from tests.batch.helpers import SHORT, answers, line_count, questions, read_output, started
 from tests.media.pdfs import greys
-
-pytestmark = pytest.mark.timeout(900)
+from tests.support.waiting import wait_until
 
 
 def titled(processes, words):
@@ -41,6 +40,7 @@ def assert_confined(processes):
     assert not titled(processes, "dashboard.py")
 
 
+@pytest.mark.slow
 def test_a_job_on_ray_resumes_survives_killed_workers_and_gives_the_local_answers(model, folder, gate):
     rows = [*questions(60), {"custom_id": "last", "prompt": "What?", "image": gate.url}]
     rows[20:24] = [
@@ -115,6 +115,7 @@ with open(f"{folder}/result.json", "w") as file:
 """
 
 
+@pytest.mark.slow
 def test_the_stages_fit_in_a_pipeline_of_ones_own(model, folder, request):
     files = {"a.pdf": greys(2), "a.txt": b"Pages", "b.png": (folder / "0.png").read_bytes()}
     helpers.write_archive(folder / "in.zip", files)
@@ -141,6 +142,7 @@ def test_the_stages_fit_in_a_pipeline_of_ones_own(model, folder, request):
     assert on_ray["txt"].to_pylist() == ["Pages", "Pages", None] and not any(on_ray["error"].to_pylist())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["ray_constants.ENABLE_RAY_CLUSTER", "node.Node.start_api_server"])
 def test_a_ray_that_cannot_be_kept_on_loopback_is_not_started(model, tmp_path, monkeypatch, name):
     monkeypatch.setattr("ray.init", lambda *_, **__: pytest.fail("Ray was started"))
@@ -183,6 +185,7 @@ def test_the_spool_holds_a_shared_document_once(tmp_path):
     assert list(map(job._row_of, records)) == rows
 
 
+@pytest.mark.slow
 def test_an_address_with_no_cluster_is_refused(model, tmp_path):
     with socket.socket() as ours:
         ours.bind(("127.0.0.1", 0))  # and never listens

@@ -131,6 +131,7 @@ def sent_files(body):
     return [io.BytesIO(base64.b64decode(part[part["type"]]["url"].partition(",")[2])) for part in parts]
 
 
+@pytest.mark.slow
 def test_mmproc_serve_answers_a_job_as_it_answers_the_original_files(model, folder, monkeypatch):
     Image.fromarray(photo(900, 500)).save(folder / "page.pdf")
     tool = {"type": "function", "function": {"name": "look", "parameters": {"type": "object"}}}

@@ -13,6 +13,7 @@ from tests.batch.helpers import chat, read_output, text_of
 from tests.support.media import SAMPLES
 
 
+@pytest.mark.slow
 @pytest.mark.real_model
 def test_smolvlm2_answers_the_sample_batch(tmp_path):
     path = SAMPLES.parent / "batch.jsonl"

@@ -33,6 +33,7 @@ def work(number, processor, paths, expected, served, stop):
         assert fingerprint(inputs) == expected[index]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning", "ignore:no cache server answered")
 @pytest.mark.parametrize("disk", [False, True], ids=["memory", "disk"])
 def test_every_result_is_right_and_memory_stays_near_the_bound(load, serve, folder, disk):

@@ -9,6 +9,7 @@ from tests.processor.reference import Reference, image, user
 DOCLING = "ibm-granite/granite-docling-258M"
 
 
+@pytest.mark.slow
 @pytest.mark.real_model
 def test_it_reads_a_drawn_invoice_from_transformers_tensors():
     page = Image.new("RGB", (1000, 400), "white")

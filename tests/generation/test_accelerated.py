@@ -112,6 +112,7 @@ def test_a_norm_that_computes_something_else_is_kept(monkeypatch):
     assert adapter.decoder.norm is norm
 
 
+@pytest.mark.slow
 def test_the_triton_kernel_in_tritons_interpreter():
     pytest.importorskip("triton")
     code = """

@@ -21,6 +21,7 @@ def run(model, *arguments):
     return CliRunner().invoke(app, ["generate", "--model", str(model), "--device", "cpu", *arguments])
 
 
+@pytest.mark.slow
 def test_flags_reach_the_engine_and_torchvision_is_not_needed(checkpoint):
     code = "import sys; sys.modules['torchvision'] = None; from mmproc.cli.app import main; main()"
     flags = f"--device cpu --max-tokens 9 --temperature 2 --seed 4 --top-k 50 --image {CAT}".split()
@@ -60,7 +61,12 @@ def test_a_mistake_is_a_refusal(checkpoint, flags, message):
     ("flags", "prompt", "word"),
     [
         (["--image", CAT], "Describe this photo.", "cat"),
-        (["--video", str(SAMPLES / "clip.mp4")], "Which animal is in this video?", "cat"),
+        pytest.param(
+            ["--video", str(SAMPLES / "clip.mp4")],
+            "Which animal is in this video?",
+            "cat",
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=["photo", "clip"],
 )
@@ -70,6 +76,7 @@ def test_smolvlm2_answers(flags, prompt, word):
     assert done.exit_code == 0 and word in done.stdout.lower()
 
 
+@pytest.mark.slow
 @pytest.mark.real_model
 def test_smolvlm2_gives_transformers_tokens_and_follows_a_schema():
     engine = Engine.from_pretrained(SMOLVLM2, "cpu", mm_processor_kwargs={"do_image_splitting": False})

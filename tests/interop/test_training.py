@@ -28,6 +28,7 @@ def no_telemetry(monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "name"), [("fork", "qwen2_5_vl"), ("fork", "smolvlm"), ("spawn", "qwen2_5_vl")]
 )
@@ -61,6 +62,7 @@ def check_one_step(qwen, make_trainer, folder):
     assert type(saved.image_processor) is type(qwen.theirs.image_processor)
 
 
+@pytest.mark.slow
 def test_trainer(qwen, tmp_path):
     examples = [conversation({"type": "image", "path": path}) for path in PATHS[:2]]
 
@@ -75,6 +77,7 @@ def test_trainer(qwen, tmp_path):
     check_one_step(qwen, make_trainer, tmp_path)
 
 
+@pytest.mark.slow
 def test_sft_trainer(qwen, tmp_path):
     from datasets import Dataset
     from trl import SFTConfig, SFTTrainer

@@ -11,6 +11,7 @@ NATIVE = HERE.parents[1] / "mmproc" / "kernel" / "native"
 COMPILER, EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(
     not all(map(shutil.which, [COMPILER, EMULATOR])), reason=f"needs {COMPILER} and {EMULATOR}"
 )

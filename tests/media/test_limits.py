@@ -181,6 +181,7 @@ def huge_frames():
     return buffer.getvalue()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="caps the address space")
 def test_in_a_process_capped_at_2_gb(tmp_path, checkpoint):
     def saved(name, data, size=None):

@@ -158,6 +158,7 @@ def test_a_makers_layout_with_a_familys_type_is_told_of_its_conversion(tmp_path)
         MultiModalProcessor.from_pretrained(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.real_model
 def test_a_hub_id_fetches_no_weights(tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))

@@ -80,6 +80,7 @@ def test_a_bad_keyword_is_named(load, option):
     assert TOKEN not in str(refusal.value)
 
 
+@pytest.mark.slow
 @pytest.mark.real_model
 def test_offline_with_only_what_transformers_cached(tmp_path):
     from transformers import AutoProcessor

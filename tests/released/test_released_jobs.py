@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from mmproc.batch import Shards
 from tests.released import scenes
 
@@ -23,6 +25,7 @@ def test_a_job_on_a_file_resumes(root):
     assert_resumed(root / "from_file.jsonl", ["image", "video", "3", "corrupt", "both", "text"])
 
 
+@pytest.mark.slow
 def test_a_job_on_a_folder_resumes(root):
     finished = scenes.answer_folder(root)
 

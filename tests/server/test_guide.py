@@ -23,6 +23,7 @@ def blocks(language):
     return re.findall(rf"^```{language}\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
 
 
+@pytest.mark.slow
 def test_the_guide():
     (serve, watch), (ready, as_json, metric) = blocks("sh"), blocks("text")
     _, _, _, model, *flags = shlex.split(serve.replace("\\\n", ""))

@@ -210,6 +210,7 @@ def test_a_full_queue_gives_429_and_clients_that_leave_free_their_places_and_pag
     assert server.metric("mmproc_tokens_total", kind="completion") == tokens_before
 
 
+@pytest.mark.slow
 def test_flags_allow_more_a_cache_is_shared_and_sigterm_drains(checkpoint, pictures, tmp_path):
     """With Llama 4, so that the second back end answers."""
     cache = CacheServer(f"ipc://{tmp_path}/cache").start()

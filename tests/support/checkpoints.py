@@ -26,17 +26,22 @@ NAMES = (
 )
 """The checkpoints on which shared behaviour is tested in depth."""
 ONE_PER_FAMILY = {
-    *("deepseek_ocr2", "ernie4_5_vl", "gemma3", "gemma4", "glm46v", "internvl", "lfm2_vl", "llama4"),
-    *(
-        "llava_onevision",
-        "minicpmv4_6",
-        "paddleocr_vl",
-        "pixtral",
-        "qwen2_5_vl",
-        "qwen3_vl",
-        "qwen3_5",
-        "smolvlm",
-    ),
+    "deepseek_ocr2",
+    "ernie4_5_vl",
+    "gemma3",
+    "gemma4",
+    "glm46v",
+    "internvl",
+    "lfm2_vl",
+    "llama4",
+    "llava_onevision",
+    "minicpmv4_6",
+    "paddleocr_vl",
+    "pixtral",
+    "qwen2_5_vl",
+    "qwen3_5",
+    "qwen3_vl",
+    "smolvlm",
 }
 """A checkpoint for each folder of mmproc/families/. Tests on the others are marked `slow`."""
 

@@ -5,6 +5,7 @@ import runpy
 import shlex
 import sys
 
+import pytest
 from typer.testing import CliRunner
 
 from mmproc.cli.app import app
@@ -13,6 +14,7 @@ from tests.support.media import SAMPLES
 GUIDE = SAMPLES.parents[1] / "docs" / "guides" / "finetune.md"
 
 
+@pytest.mark.slow
 def test_the_loss_falls_and_generate_runs_the_adapter(checkpoint, tmp_path, monkeypatch, capsys):
     base = str(checkpoint("smolvlm"))
     text = GUIDE.read_text().replace("HuggingFaceTB/SmolVLM2-256M-Video-Instruct", base)

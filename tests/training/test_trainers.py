@@ -43,6 +43,7 @@ def records(layout, folder):
     return rows
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("trainer", "layout", "streamed", "packing"),
     [
