@@ -1,7 +1,7 @@
 """Fixtures and markers for every test. Heavy packages are imported only by the tests that need them.
 
 `make test` leaves the tests marked `slow` to `make test-slow`. Write `@pytest.mark.slow` on a test that
-takes a second or more, as any does that starts a process with torch. A hook below marks the
+takes two seconds or more, as any does that starts a process with torch. A hook below marks the
 cases that repeat a test on further checkpoints.
 """
 

@@ -41,6 +41,7 @@ def test_generate(text):
     assert (result.exit_code, result.stdout_bytes.decode().strip()) == (0, text.strip())
 
 
+@pytest.mark.slow
 def test_a_job_answers_and_a_bad_row_fails_alone(tmp_path, text):
     output, config = tmp_path / "out.jsonl", GenerationConfig(max_new_tokens=10)
     run_batch(stranger(NAME), ROWS, output, config, workers=1, device="cpu")
@@ -49,6 +50,7 @@ def test_a_job_answers_and_a_bad_row_fails_alone(tmp_path, text):
     assert "messages[0].content[0]" in lines["lost"]["error"]["message"]
 
 
+@pytest.mark.slow
 def test_shards_keep_transformers_arrays(tmp_path, tensors):
     preprocess(stranger(NAME), ROWS, tmp_path / "shards", workers=1)
     assert_same(Shards(tmp_path / "shards")[0], tensors)

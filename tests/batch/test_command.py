@@ -145,6 +145,7 @@ def test_a_dry_run_and_preprocessing_need_no_torch_and_no_weights(model, folder,
     assert refused.returncode == 1 and "'torch' extra" in refused.stderr
 
 
+@pytest.mark.slow
 def test_workers_share_a_cache_server(model, folder):
     with (
         tempfile.TemporaryDirectory() as short,  # a socket's path has a small limit

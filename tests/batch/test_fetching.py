@@ -153,6 +153,7 @@ def s3(monkeypatch):
     server.stop()
 
 
+@pytest.mark.slow
 def test_inputs_and_media_lie_in_object_storage(model, folder, s3):
     pq.write_table(pa.table({"image": ["../scans/0.png", "gone.png"]}), table := io.BytesIO())
     s3.pipe({
@@ -179,6 +180,7 @@ def test_inputs_and_media_lie_in_object_storage(model, folder, s3):
         )
 
 
+@pytest.mark.slow
 def test_rows_from_object_storage_name_only_their_bucket_unless_flags_allow_more(model, folder, sites, s3):
     site, _ = sites
     site.open.set()

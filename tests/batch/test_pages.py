@@ -82,6 +82,7 @@ def test_a_json_rows_image_gives_every_page_however_it_is_named_or_spelt(scans):
     assert [row.id for row in read(rows, prompt="Read.")] == [*paged, "6"]
 
 
+@pytest.mark.slow
 def test_a_long_document_in_an_archive_is_not_copied_for_each_page(model, tmp_path):
     noise = np.random.default_rng(0).integers(0, 256, (3, 400, 400), np.uint8)
     first, *others = map(Image.fromarray, noise)

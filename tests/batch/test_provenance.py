@@ -121,6 +121,7 @@ def test_unchanged_files_and_weights_are_not_read_again(model, folder, monkeypat
     assert (read, sniffed) == (["1.png"], ["2.png"])
 
 
+@pytest.mark.slow
 def test_each_line_says_what_answered_it(model, tmp_path):
     out, rows = tmp_path / "out.jsonl", [{"prompt": "Hi"}]
     run_batch(model, rows, out, SHORT, device="cpu", workers=1, engine_options={"quantization": "int8"})

@@ -110,6 +110,7 @@ def test_a_stopping_server_leaves_its_successors_socket(serve, folder):
     assert new.stats()["entries"] == 0
 
 
+@pytest.mark.slow
 def test_mistakes_print_one_line(folder, endpoint):
     (folder / "notes").write_text("mine")
     assert "not a socket" in refusal(run("serve", "--endpoint", f"ipc://{folder}/notes"))
@@ -152,6 +153,7 @@ def test_loopback_tcp_needs_no_keys(serve):
     assert "in use" in refusal(run("serve", "--endpoint", server.endpoint))
 
 
+@pytest.mark.slow
 def test_curve_admits_only_known_clients(serve, folder, monkeypatch):
     ours, theirs = folder / "ours", folder / "theirs"
     assert run("keygen", ours).returncode == run("keygen", theirs).returncode == 0

@@ -80,6 +80,7 @@ def fill_with_nan(engine):
             tensor.fill_(torch.nan)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "step_tokens"), [(RECURRENT, 19), (RECURRENT, 500), (TWO_WAY, 19), (SHARED_KV, 50)]
 )

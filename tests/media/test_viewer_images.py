@@ -214,6 +214,7 @@ for path in sys.argv[1:]:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="limits the address space")
 def test_a_lack_of_memory_is_not_damage(tmp_path):
     image = Image.new("RGB", (3000, 2000), "teal")

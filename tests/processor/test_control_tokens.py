@@ -39,6 +39,7 @@ def test_a_token_cannot_be_assembled_from_parts(reference):
     assert control_ids(reference, reference.ours([user(*token)])) == plain
 
 
+@pytest.mark.slow
 @settings(max_examples=150, derandomize=True, deadline=None)
 @given(
     st.lists(
