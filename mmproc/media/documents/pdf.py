@@ -37,6 +37,10 @@ from mmproc.media.sources.base import Encoded
 if TYPE_CHECKING:
     from mmproc.media.documents.pdf_objects import OutsideFonts, PdfObjects
 
+Region = tuple[float, float, float, float]
+"""Left, top, right and bottom, as fractions of a page as it is shown."""
+WHOLE_PAGE: Region = (0, 0, 1, 1)
+
 _CUT_SHORT = "the PDF is truncated: its data ends early"
 
 _POINTS_PER_INCH = 72
@@ -48,6 +52,8 @@ _OBJECT = re.compile(rb"\d \d{1,5} obj")
 _OBJECT_STREAM = re.compile(rb"/ObjStm\b.*?stream\r?\n", re.DOTALL)
 _MAX_SEARCHED_BYTES = 4 << 20  # a larger file is mostly pictures, which pypdf passes over and a search reads
 _INDEX_MARK = b"startxref"
+_LINE_END_HYPHEN = re.compile("[\x02\ufffe]\\s*")  # PDFium's marks for one
+_FINE_GRID = 100_000  # PDFium maps only whole pixels to a page's points
 _OWN_FONTS = "Chrom"  # how the family of each font that is built into PDFium starts
 _ABSENT_FONT = (
     "the page has text in the font {!r}, which is not embedded and was not found here; "
@@ -94,8 +100,8 @@ class Pdf:
         width, height = (max(math.ceil(round(side * unit * dpi / _POINTS_PER_INCH, 2)), 1) for side in sides)
         return width, height
 
-    def draw(self, page: int, size: Size) -> Pixels:
-        """The page on white, with its annotations and form fields, stretched to fill `size`.
+    def draw(self, page: int, size: Size, region: Region = WHOLE_PAGE) -> Pixels:
+        """The page or a region of it on white, with annotations and form fields, stretched to fill `size`.
 
         Refuses a page that cannot be shown whole, or with `allow_damaged` adds the cause to `losses`.
         """
@@ -111,21 +117,47 @@ class Pdf:
             except DecodeError as error:
                 self._damage.report(str(error))
             with closing(document.pdf[page]) as loaded:
-                pixels = self._render(document, loaded, size, started)
+                pixels = self._render(document, loaded, size, region, started)
                 if fonts and (fonts.simple or fonts.composite) and (cause := _lacking_font(loaded, fonts)):
                     self._damage.report(cause)
         self._source.check_unchanged()
         return pixels
 
-    def _render(self, document: _Document, page: Any, size: Size, started: float) -> Pixels:
+    def text(self, page: int, region: Region = WHOLE_PAGE) -> str:
+        """The text layer of a page or a region, on one line, with words joined that a line's end had split.
+
+        It is in the order in which the file draws it, and includes the invisible text that OCR leaves.
+        """
+        with (
+            _opened(self._source) as document,
+            _refusing_a_lost_page(),
+            closing(document.pdf[page]) as loaded,
+            closing(loaded.get_textpage()) as layer,
+        ):
+            document.pages_drawn += 1  # which holds as many objects
+            text = layer.get_text_bounded(*_in_points(loaded, region))
+        return " ".join(_LINE_END_HYPHEN.sub("", text).split())
+
+    def has_images(self, page: int) -> bool:
+        """Whether a page draws any bitmap, which may show text that the text layer lacks."""
+        with (
+            _opened(self._source) as document,
+            _refusing_a_lost_page(),
+            closing(document.pdf[page]) as loaded,
+        ):
+            return any(True for _ in loaded.get_objects(filter=[raw.FPDF_PAGEOBJ_IMAGE]))
+
+    def _render(self, document: _Document, page: Any, size: Size, region: Region, started: float) -> Pixels:
         width, height = size
         pixels = np.full((height, width, 3), 255, np.uint8)
         memory = ctypes.c_void_p(pixels.ctypes.data)
         bitmap = raw.FPDFBitmap_CreateEx(width, height, raw.FPDFBitmap_BGR, memory, 3 * width)
         if not bitmap:
             raise MemoryError
-        left, top, further_turn = 0, 0, 0
-        placement = (bitmap, page, left, top, width, height, further_turn, _DRAW_FLAGS)
+        left, top, right, bottom = region
+        whole_width, whole_height = round(width / (right - left)), round(height / (bottom - top))
+        corner, further_turn = (-round(left * whole_width), -round(top * whole_height)), 0
+        placement = (bitmap, page, *corner, whole_width, whole_height, further_turn, _DRAW_FLAGS)
         try:
             pause = _pause_at(started + self._limits.max_decode_seconds)
             status = raw.FPDF_RenderPageBitmap_Start(*placement, pause)
@@ -276,6 +308,18 @@ def _refusing_a_lost_page() -> Iterator[None]:
         yield
     except pypdfium2.PdfiumError:
         raise DecodeError("the PDF is damaged: the page cannot be read") from None
+
+
+def _in_points(page: Any, region: Region) -> tuple[float, float, float, float]:
+    """A region's left, bottom, right and top in the page's own space, which may be cropped and turned."""
+    xs, ys = [], []
+    for corner in (region[:2], region[2:]):
+        x, y = ctypes.c_double(), ctypes.c_double()
+        on_grid = (round(fraction * _FINE_GRID) for fraction in corner)
+        raw.FPDF_DeviceToPage(page, 0, 0, _FINE_GRID, _FINE_GRID, 0, *on_grid, x, y)
+        xs.append(x.value)
+        ys.append(y.value)
+    return min(xs), min(ys), max(xs), max(ys)
 
 
 def _pause_at(deadline: float) -> Any:
