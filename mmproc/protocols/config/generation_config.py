@@ -7,14 +7,16 @@ import json
 import os
 import warnings
 from collections.abc import Mapping
-from typing import Any, Literal, NoReturn, Self, overload
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self, overload
 
 from mmproc import checks
 from mmproc.checkpoint.defaults import eos_token_ids, model_config_options, saved_options
 from mmproc.checkpoint.files import Checkpoint
-from mmproc.checkpoint.tokenizer import Tokenizer
 from mmproc.errors import OptionError, OptionWarning, located
 from mmproc.protocols.config import fields
+
+if TYPE_CHECKING:  # the command line and the cache server start without `tokenizers`
+    from mmproc.checkpoint.tokenizer import Tokenizer
 
 _OPENAI_NAMES = {
     "max_tokens": "max_new_tokens",
