@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from mmproc.interop.auto.processor import AutoProcessor
     from mmproc.interop.training.collator import Collator
     from mmproc.limits import Limits
-    from mmproc.media import MediaPolicy, load_image, load_video
+    from mmproc.media import MediaPolicy, load_audio, load_image, load_video
     from mmproc.processor import MultiModalProcessor
     from mmproc.protocols.config.generation_config import GenerationConfig
 
@@ -37,6 +37,7 @@ __all__ = [
     "MediaPolicy",
     "ModelInputs",
     "MultiModalProcessor",
+    "load_audio",
     "load_image",
     "load_video",
 ]
@@ -55,6 +56,7 @@ _HOMES = {
     "MediaPolicy": "media",
     "ModelInputs": "inputs",
     "MultiModalProcessor": "processor",
+    "load_audio": "media",
     "load_image": "media",
     "load_video": "media",
 }

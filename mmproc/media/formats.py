@@ -7,6 +7,7 @@ import re
 HEAD_BYTES = 1024
 PDF = "a PDF"
 VIDEO = "a video"
+AUDIO = "audio"
 
 _IMAGE_SIGNATURES = {
     "JPEG": rb"\xff\xd8\xff",
@@ -25,6 +26,10 @@ _IMAGE_SIGNATURES = {
 }
 IMAGE_FORMATS = frozenset(_IMAGE_SIGNATURES)
 _OTHER_SIGNATURES = {
+    AUDIO: (
+        rb"(RIFF|RF64)....WAVE|fLaC|ID3[\x02-\x04]\0|\xff[\xe2\xe3\xf0-\xf3\xf8-\xfb]|....ftypM4[AB] "
+        rb"|FORM....AIF[FC]|caff\0\x01|#!AMR|OggS\0\x02.{22}(Opus|\x01vor|\x7fFLA)"
+    ),
     VIDEO: rb"....(ftyp|moov|mdat)|\x1a\x45\xdf\xa3|RIFF....AVI |FLV\x01",
     "an SVG drawing": rb"\s*<svg",
     "a web page or XML": rb"(\xef\xbb\xbf)?\s*<[!?a-zA-Z]",

@@ -1,4 +1,4 @@
-"""`load_image` and `load_video`: decoding with no model."""
+"""`load_image`, `load_video` and `load_audio`: decoding with no model."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from mmproc.errors import MediaWarning, OptionError, located
 from mmproc.frames import Clip, Frames
 from mmproc.kernel.layout import Pixels
 from mmproc.limits import Limits
+from mmproc.media.audio import reader as audio
 from mmproc.media.decode_options import DecodeOptions
 from mmproc.media.images.reader import open_image
 from mmproc.media.sources.policy import MediaPolicy
@@ -136,6 +137,40 @@ def load_video(
             frames[slot] = frame
     _warn_of_losses(opened.name, reader.losses)
     return Video(frames, np.array(chosen.times), reader.duration, reader.fps, tuple(reader.losses))
+
+
+def load_audio(
+    source: Any,
+    sample_rate: int = audio.DEFAULT_RATE,
+    *,
+    start_time: float | None = None,
+    end_time: float | None = None,
+    allow_damaged: bool = False,
+    media_policy: MediaPolicy | None = None,
+    limits: Limits | None = None,
+) -> audio.Samples:
+    """Decode a sound file, or a video's sound, as mono float32 at `sample_rate`: shape (samples,).
+
+    Only the sound from `start_time` up to `end_time`, in seconds, is read. `source` is a path, URL, bytes or
+    file object, or else `(array, rate)`. With `allow_damaged`, a damaged file gives what it still holds, and
+    a `MediaWarning`.
+    """
+    limits = checks.instance_or_default("limits", limits, Limits)
+    policy = checks.instance_or_default("media_policy", media_policy, MediaPolicy)
+    sample_rate = audio.sample_rate("sample_rate", sample_rate)
+    start_time = None if start_time is None else checks.number("start_time", start_time, most=_FINITE)
+    end_time = None if end_time is None else checks.positive("end_time", end_time, _FINITE)
+    value, own_rate = audio.audio_source(source)
+    own_rate = None if own_rate is None else audio.sample_rate("the array's rate", own_rate)
+    allow_damaged = checks.flag("allow_damaged", allow_damaged)
+    with open_source(value, policy, limits) as opened:
+        reader = audio.open_audio(opened, limits, allow_damaged=allow_damaged, rate=own_rate)
+        with located(opened.name):
+            window = audio.window(reader.duration, sample_rate, start_time, end_time)
+            audio.check_window(window, reader.duration, start_time, limits)
+        samples = reader.read(window, sample_rate)
+    _warn_of_losses(opened.name, reader.losses)
+    return samples
 
 
 def _warn_of_losses(name: str, losses: Sequence[str]) -> None:

@@ -78,22 +78,22 @@ class Borrowed(Encoded):
     def __init__(self, source: Encoded) -> None:
         self.name = source.name
         self.size = source.size
-        self._source = source
+        self.original = source
 
     def open(self) -> BinaryIO:
-        return self._source.open()
+        return self.original.open()
 
     def read(self) -> bytes:
-        return self._source.read()
+        return self.original.read()
 
     def digest(self) -> bytes:
-        return self._source.digest()
+        return self.original.digest()
 
     def check_unchanged(self) -> None:
-        self._source.check_unchanged()
+        self.original.check_unchanged()
 
     def identity(self) -> Hashable:
-        return self._source.identity()
+        return self.original.identity()
 
 
 class BytesSource(Encoded):

@@ -17,16 +17,19 @@ from blake3 import blake3
 
 from mmproc.errors import SourceError, located
 from mmproc.lru import Lru
-from mmproc.media.formats import PDF
-from mmproc.media.sources.base import BytesSource, Encoded, Source
+from mmproc.media.formats import IMAGE_FORMATS
+from mmproc.media.sources.base import Borrowed, BytesSource, Encoded, Source
 
 CHUNK_BYTES = 1 << 20
+LONG_SECONDS = 60
+"""A longer recording may be asked for window by window, so what was learnt of it is remembered."""
 _MAX_BYTES_IN_MEMORY = 16 << 20
 _SMALL_FILE_BYTES = 256 << 10
 _COARSEST_TICK = 2  # seconds between the times that a file system can tell apart
+_SINGLE_PICTURES = IMAGE_FORMATS - {"TIFF"}
 _CHANGED = "the file changed while it was being read"
 
-_document_digests = Lru[Hashable, bytes](max_items=64)  # so that a long document is not hashed for each page
+_digests = Lru[Hashable, bytes](max_items=64)  # so that a file is not hashed for each page or window
 
 
 class FileSource(Encoded):
@@ -49,6 +52,11 @@ class FileSource(Encoded):
         # Two writes within one tick get the same time, so the time of a recent change proves nothing.
         was_left_alone = time.time() - status.st_ctime > _COARSEST_TICK
         self._reliable_ctime = status.st_ctime if was_left_alone else None
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether any later write would show in its times."""
+        return self._reliable_ctime is not None
 
     def open(self) -> BinaryIO:
         with _file_errors():
@@ -80,13 +88,13 @@ class FileSource(Encoded):
         return self._version, self._reliable_ctime
 
     def digest(self) -> bytes:
-        """A document's is remembered between requests, since each may be for one page of thousands."""
+        """Unless it is one picture, it is remembered: each request may be for one piece of thousands."""
         with located(self.name):
-            if self._digest is not None or self.kind() not in (PDF, "TIFF"):
+            if self._digest is not None or self.kind() in _SINGLE_PICTURES:
                 return self._hash()
             identity = self.identity()
-            self._digest = _document_digests.get(identity) or self._hash()
-            _document_digests.put(identity, self._digest)
+            self._digest = _digests.get(identity) or self._hash()
+            _digests.put(identity, self._digest)
             return self._digest
 
     def _hash(self) -> bytes:
@@ -97,6 +105,13 @@ class FileSource(Encoded):
                     hasher.update(chunk)
             self._digest = hasher.digest()
         return self._digest
+
+
+def lasting_identity(source: Encoded) -> Hashable | None:
+    """A key for what is learnt of a file on disk. None where finding one would take reading all of it."""
+    if isinstance(source, Borrowed):
+        return lasting_identity(source.original)
+    return source.identity() if isinstance(source, FileSource) and source.is_settled else None
 
 
 def _version(status: os.stat_result) -> tuple[int, ...]:

@@ -109,6 +109,8 @@ class VideoReader(ABC):
     size: Size
     """The (width, height) of upright frames with square pixels."""
     timing: Timing
+    has_sound = False
+    """Whether its file has an audio stream too."""
     variant = ""
     """What sets these pixels apart from a plain decoding of the file, for the cache key. Usually empty."""
     losses: list[str]

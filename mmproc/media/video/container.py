@@ -1,4 +1,4 @@
-"""Opening a video file with FFmpeg, confined to that one file."""
+"""Opening a video or audio file with FFmpeg, confined to that one file."""
 
 from __future__ import annotations
 
@@ -17,15 +17,15 @@ from av.video.stream import VideoStream
 from mmproc.errors import DecodeError
 from mmproc.limits import Limits
 from mmproc.media.failures import is_lack_of_memory
-from mmproc.media.formats import HEAD_BYTES, identify, mismatch
+from mmproc.media.formats import AUDIO, HEAD_BYTES, VIDEO, identify, mismatch
 from mmproc.media.sources.base import Encoded
 
 # Formats that hold their own frames. Playlists and concat lists, which name other files, are not among them.
 _DEMUXERS = (
     "mov,matroska,mpegts,avi,gif,apng,flv,mpeg,mpegvideo,asf,ogg,mxf,nut,dv,rm,ivf,obu,h264,hevc,m4v,"
-    "yuv4mpegpipe,mp3,wav,flac,aac"
+    "yuv4mpegpipe,mp3,wav,flac,aac,aiff,caf,w64,amr,ac3,eac3"
 )
-_COVER_ART = Disposition.attached_pic | Disposition.timed_thumbnails
+COVER_ART = Disposition.attached_pic | Disposition.timed_thumbnails
 _STILL_CODECS = ("mjpeg", "png", "bmp")
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own pass over a WebM's alpha
 
@@ -55,8 +55,10 @@ def decoder_options(limits: Limits) -> dict[str, str]:
 
 
 @contextmanager
-def open_container(source: Encoded, limits: Limits, **options: str) -> Iterator[InputContainer]:
-    """Open the source for reading its packets. `options` are FFmpeg's."""
+def open_container(
+    source: Encoded, limits: Limits, wanted: str = VIDEO, demuxer: str | None = None, /, **options: str
+) -> Iterator[InputContainer]:
+    """Open the source for reading its packets. `wanted` names it in a refusal, and `options` are FFmpeg's."""
     started = time.monotonic()
     seconds = min(limits.max_decode_seconds, 1e9)  # PyAV takes no infinity
     with source.open() as file:
@@ -71,6 +73,7 @@ def open_container(source: Encoded, limits: Limits, **options: str) -> Iterator[
             container = av.open(
                 nameless,
                 "r",
+                format=demuxer,
                 options=options,
                 metadata_errors="replace",
                 buffer_size=1 << 16,
@@ -82,9 +85,10 @@ def open_container(source: Encoded, limits: Limits, **options: str) -> Iterator[
             limits.check_decode_time(started)
             file.seek(0)
             head = file.read(HEAD_BYTES)
-            if identify(head) in ("a video", "GIF"):
-                raise DecodeError(f"the video is truncated or damaged ({error.strerror})") from None
-            raise DecodeError(mismatch(head, "a video")) from None
+            if identify(head) in (VIDEO, "GIF" if wanted == VIDEO else AUDIO):
+                name = "video" if wanted == VIDEO else "audio"
+                raise DecodeError(f"the {name} is truncated or damaged ({error.strerror})") from None
+            raise DecodeError(mismatch(head, wanted)) from None
         with container:
             limits.check_decode_time(started)
             yield container
@@ -113,7 +117,7 @@ def decoder_of(stream: VideoStream) -> VideoCodecContext:
 
 def video_streams(container: InputContainer) -> list[VideoStream]:
     """The streams that may be the main video, likeliest first."""
-    streams = [stream for stream in container.streams.video if not stream.disposition & _COVER_ART]
+    streams = [stream for stream in container.streams.video if not stream.disposition & COVER_ART]
     if not streams:
         only_audio = ", only audio" if container.streams.audio else ""
         raise DecodeError(f"the file has no video stream{only_audio}")

@@ -46,6 +46,7 @@ class PyAVReader(VideoReader):
         self._track = read_track(source, limits, self._damage, progress)
         self.size = turned(self._track.size, self._track.orientation)
         self.timing = self._track.timing
+        self.has_sound = self._track.has_sound
         self.variant = _variant(self._track, options)
         self.losses = self._damage.losses
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, islice
@@ -16,10 +16,12 @@ from av.video.stream import VideoStream
 from mmproc.errors import DecodeError
 from mmproc.kernel.layout import Size
 from mmproc.limits import Limits
+from mmproc.lru import Lru
 from mmproc.media.failures import VIDEO_BYTES_PER_PIXEL, Damage, decoder_errors
 from mmproc.media.geometry import Crop, matrix_orientation
 from mmproc.media.hdr import Hdr
 from mmproc.media.sources.base import Encoded
+from mmproc.media.sources.files import LONG_SECONDS, lasting_identity
 from mmproc.media.video.base import Progress, Timing
 from mmproc.media.video.container import (
     decoder_options,
@@ -72,6 +74,7 @@ class Track:
     keyframes: list[Keyframe]
     order_unknown: bool
     """The file does not say in which order frames are shown, so they are counted as they are decoded."""
+    has_sound: bool
 
     @cached_property
     def index_at(self) -> Integers:
@@ -81,8 +84,20 @@ class Track:
         return indices
 
 
+_long_tracks: Lru[Hashable, Track] = Lru(max_items=8)
+
+
 def read_track(source: Encoded, limits: Limits, damage: Damage, progress: Progress | None = None) -> Track:
-    """Map a file's main video stream. A stream of one frame beside another stream is cover art."""
+    """Map a file's main video stream. A long one's map is remembered, for the file's other windows."""
+    key = lasting_identity(source), limits
+    track = _long_tracks.get(key) or _read_main_stream(source, limits, damage, progress)
+    if key[0] and track.timing.duration > LONG_SECONDS and not damage.losses:
+        _long_tracks.put(key, track)
+    return track
+
+
+def _read_main_stream(source: Encoded, limits: Limits, damage: Damage, progress: Progress | None) -> Track:
+    """A stream of one frame beside another stream is cover art."""
     with source.open() as file:
         if has_bad_track_id(file, source.size):
             raise DecodeError("the video is damaged: a track's id is out of range")
@@ -140,6 +155,7 @@ def _read_stream(
         packet_count=len(table.pts),
         keyframes=table.keyframes,
         order_unknown=order.is_unknown,
+        has_sound=bool(container.streams.audio),
     )
 
 

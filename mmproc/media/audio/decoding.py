@@ -1,0 +1,248 @@
+"""Decodes a stretch of an audio stream to mono at one rate, without reading what comes before it."""
+
+from __future__ import annotations
+
+import io
+import math
+import os
+import time
+from bisect import bisect_right
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, BinaryIO, cast
+
+import av
+import numpy as np
+from numpy.typing import NDArray
+
+from mmproc.limits import Limits
+from mmproc.media.audio.track import BARE_STREAMS, QUICK_OPENING, AudioTrack, audio_packets, tick_of
+from mmproc.media.failures import Damage
+from mmproc.media.formats import AUDIO
+from mmproc.media.sources.base import Borrowed, Encoded
+from mmproc.media.video.container import open_container
+
+Samples = NDArray[np.float32]
+
+BLOCK = 1 << 16
+"""Samples that are converted at once."""
+MARGIN_SECONDS = 0.05
+"""More than the resampler's filter reaches to either side."""
+_WARM_UP_SECONDS = 1.0  # an MP3 frame borrows bits from earlier ones, and Opus takes a while to converge
+_USUAL_JITTER_SECONDS = 0.05  # a frame further than this from where the last one ended follows a gap
+_JITTER_SECONDS = {"flac": 0.001, "ogg": 0.05}
+"""The formats in which a gap is damage: their demuxers drop what fails its checksum, and say nothing."""
+
+
+def to_mono(channels: NDArray[Any]) -> Samples:
+    """The mean of (channels, samples). Integers span −1 to 1, so unsigned ones are silent midway."""
+    mono: Samples = channels[0].astype(np.float32)
+    for channel in channels[1:]:
+        mono += channel
+    full_scale = 1 if channels.dtype.kind == "f" else 2 ** (8 * channels.dtype.itemsize - 1)
+    if full_scale * len(channels) != 1:
+        mono *= np.float32(1 / (full_scale * len(channels)))
+    if channels.dtype.kind == "u":
+        mono -= 1
+    return mono
+
+
+class Resampler:
+    """Writes an unbroken run of mono samples into its part of `out`. What falls outside is dropped.
+
+    `out` begins at sample `first` of the whole sound at `out_rate`, and the run at sample `start` at `rate`.
+    """
+
+    def __init__(self, out: Samples, first: int, out_rate: int, start: int, rate: int) -> None:
+        self._out, self._rate = out, rate
+        self._filter = None if rate == out_rate else av.AudioResampler("flt", "mono", out_rate)
+        # Silence leads in from a moment that both rates sample, so any window has the whole sound's values.
+        silence = start % (rate // math.gcd(rate, out_rate))
+        self._position = (start - silence) * out_rate // rate - first
+        self.write(np.zeros(silence, np.float32))
+
+    def write(self, samples: Samples) -> None:
+        if self._filter is None:
+            self._place(samples)
+        elif len(samples):
+            frame = av.AudioFrame.from_ndarray(samples[None], "flt", "mono")
+            frame.sample_rate = self._rate
+            for resampled in self._filter.resample(frame):
+                self._place(resampled.to_ndarray()[0])
+
+    def finish(self) -> None:
+        for resampled in self._filter.resample(None) if self._filter else ():
+            self._place(resampled.to_ndarray()[0])
+
+    def _place(self, samples: NDArray[Any]) -> None:
+        start, self._position = self._position, self._position + len(samples)
+        low, high = max(start, 0), min(self._position, len(self._out))
+        if low < high:
+            self._out[low:high] = samples[low - start : high - start]
+
+
+class _FrameRun:
+    """Decoded frames of one format with no gap between them. They are converted a block at a time."""
+
+    def __init__(self, resampler: Resampler, seconds: float) -> None:
+        self.end = seconds
+        self._resampler = resampler
+        self._waiting = av.AudioFifo()
+
+    def take(self, frame: av.AudioFrame) -> bool:
+        """False if the frame has another rate, layout or format than those before it."""
+        frame.pts = None
+        try:
+            self._waiting.write(frame)
+        except ValueError:
+            return False
+        self.end += frame.samples / frame.sample_rate
+        if self._waiting.samples >= BLOCK:
+            self._convert()
+        return True
+
+    def finish(self) -> None:
+        self._convert()
+        self._resampler.finish()
+
+    def _convert(self) -> None:
+        if (block := self._waiting.read()) is not None:
+            values = block.to_ndarray()
+            channels = values if block.format.is_planar else values.reshape(block.samples, -1).T
+            self._resampler.write(to_mono(channels))
+
+
+def decode_into(
+    out: Samples,
+    first: int,
+    rate: int,
+    origin: float,
+    source: Encoded,
+    track: AudioTrack,
+    limits: Limits,
+    damage: Damage,
+) -> None:
+    """Write the samples from `first` on, counted at `rate` from the stream's time `origin`, over zeros."""
+    start, end = origin + first / rate, origin + (first + len(out)) / rate
+    run: _FrameRun | None = None
+    jitter = _JITTER_SECONDS.get(track.demuxer, _USUAL_JITTER_SECONDS)
+    for seconds, frame, follows_loss in _frames(source, track, start, limits, damage):
+        if run and (seconds is None or (abs(seconds - run.end) < jitter and not follows_loss)):
+            seconds = run.end
+        elif seconds is None:
+            seconds = track.start
+        elif run and track.demuxer in _JITTER_SECONDS and seconds > max(start, run.end) and run.end < end:
+            damage.report(_damaged_at(run.end - track.start))
+        if seconds > end + MARGIN_SECONDS:
+            break
+        if run and seconds == run.end and run.take(frame):
+            continue
+        if run:
+            run.finish()
+        position = round((seconds - origin) * frame.sample_rate)
+        run = _FrameRun(Resampler(out, first, rate, position, frame.sample_rate), seconds)
+        run.take(frame)
+    if run:
+        run.finish()
+
+
+def _frames(
+    source: Encoded, track: AudioTrack, start: float, limits: Limits, damage: Damage
+) -> Iterator[tuple[float | None, av.AudioFrame, bool]]:
+    """From a little before `start`: each frame's time if known, the frame, and whether it follows a loss."""
+    started = time.monotonic()
+    with _opened_near(source, track, start - _WARM_UP_SECONDS, limits) as (container, known_start):
+        stream = container.streams[track.stream_index]
+        codec, tick = stream.codec_context, tick_of(stream)
+        if codec.name == "flac":  # which is lossless, so any wrong bit is damage
+            codec.options = {"err_detect": "crccheck+explode"}
+        shift = 0.0
+        lost_at: float | None = None
+        for number, packet in enumerate(_up_to_damage(audio_packets(container, stream))):
+            if number == 0 and known_start is not None:
+                shift = known_start - packet.pts * tick
+            if number % 256 == 0:
+                limits.check_decode_time(started)
+            try:
+                frames = codec.decode(packet)
+            except av.FFmpegError as error:
+                if isinstance(error, MemoryError):
+                    raise
+                lost_at = start if packet.pts is None else packet.pts * tick + shift
+                # Not while the decoder warms up, nor past the end, where an MP3 may have tags.
+                if start - MARGIN_SECONDS <= lost_at < track.end - MARGIN_SECONDS:
+                    damage.report(_damaged_at(lost_at - track.start))
+                continue
+            for frame in frames:
+                pts = frame.pts if track.has_clock else None
+                yield None if pts is None else pts * tick + shift, frame, lost_at is not None
+                lost_at = None
+        for frame in codec.decode(None):
+            yield None, frame, False
+
+
+def _damaged_at(seconds: float) -> str:
+    return f"the audio is damaged at {max(seconds, 0):.0f} s"
+
+
+def _up_to_damage(packets: Iterator[Any]) -> Iterator[Any]:
+    """Mapping the track has reported any packet that cannot be read, and the sound ends there."""
+    try:
+        yield from packets
+    except av.InvalidDataError:
+        return
+
+
+@contextmanager
+def _opened_near(
+    source: Encoded, track: AudioTrack, seconds: float, limits: Limits
+) -> Iterator[tuple[Any, float | None]]:
+    """The container, standing at or before `seconds`, and its next packet's time if FFmpeg won't know it."""
+    is_far = track.has_clock and seconds > track.start
+    index = bisect_right(track.marks, seconds, key=lambda mark: mark.seconds) - 1
+    known_start = None
+    if is_far and index > 0:
+        mark, is_bare = track.marks[index], track.demuxer in BARE_STREAMS
+        source = _WithoutBytes(source, 0 if is_bare else track.marks[0].offset, mark.offset)
+        known_start = mark.seconds if is_bare else None
+    with open_container(source, limits, AUDIO, track.demuxer, **QUICK_OPENING) as container:
+        if is_far and not track.marks:
+            stream = container.streams[track.stream_index]
+            container.seek(int(seconds / tick_of(stream)), stream=stream)
+        yield container, known_start
+
+
+class _WithoutBytes(Borrowed):
+    """A file as if the bytes from `start` up to `end` were cut out: its header, and then a later packet."""
+
+    def __init__(self, source: Encoded, start: int, end: int) -> None:
+        super().__init__(source)
+        self._cut = start, end
+
+    def open(self) -> BinaryIO:
+        return cast(BinaryIO, _SkippingFile(super().open(), *self._cut))
+
+
+class _SkippingFile(io.RawIOBase):
+    def __init__(self, file: BinaryIO, start: int, end: int) -> None:
+        self._file, self._start, self._skipped = file, start, end - start
+        self._size = file.seek(0, os.SEEK_END) - self._skipped
+        self._position = 0
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        if self._position < self._start:
+            self._file.seek(self._position)
+            data = self._file.read(min(size, self._start - self._position))
+        else:
+            self._file.seek(self._position + self._skipped)
+            data = self._file.read(size)
+        self._position += len(data)
+        return data
+
+    def close(self) -> None:
+        self._file.close()
+        super().close()
