@@ -100,15 +100,17 @@ class ModelInputs:
             dtype_name = _dtype_name(dtype)
             cast = replace(self, items=tuple(_cast(item, dtype_name) for item in self.items))
             return cast.to_transformers(return_tensors)
-        arrays = registry.ENCODINGS.get(self.model_type).to_transformers(self)
+        encoding = registry.ENCODINGS.get(self.model_type)
+        arrays = encoding.to_transformers(self)
+        lists = {name: arrays.pop(name).tolist() for name in encoding.list_arguments if name in arrays}
         if return_tensors == "np":
-            return {name: self.widened(array) for name, array in arrays.items()}
+            return {name: self.widened(array) for name, array in arrays.items()} | lists
         torch = _import_torch()
         tensors = {}
         for name, array in arrays.items():
             tensor = torch.from_numpy(array)
             tensors[name] = tensor.view(torch.bfloat16) if self._holds_bfloat16(array) else tensor
-        return tensors
+        return tensors | lists
 
     def widened(self, array: NDArray[Any]) -> NDArray[Any]:
         """One of the encoding's arrays, in float32 if it holds the bits of bfloat16 and else as it is."""

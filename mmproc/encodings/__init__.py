@@ -5,7 +5,7 @@ from mmproc.checkpoint.tokenizer import Tokenizer
 from mmproc.encodings.base import Arrays, Encoding, EncodingRegistry, GridEncoding
 from mmproc.encodings.expansion import Pieces, Run, rows_with_breaks
 from mmproc.image_processors import ItemPlan
-from mmproc.inputs import Ints, MediaItem, Modality, ModelInputs
+from mmproc.inputs import Ints, MediaItem, Modality, ModelInputs, Span
 
 __all__ = [
     "Arrays",
@@ -20,6 +20,7 @@ __all__ = [
     "ModelInputs",
     "Pieces",
     "Run",
+    "Span",
     "Tokenizer",
     "rows_with_breaks",
 ]

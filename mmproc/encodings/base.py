@@ -18,7 +18,7 @@ from mmproc.encodings.vllm import Field, Fields, VllmItem
 from mmproc.errors import PluginError, located
 from mmproc.grounding import BoxFormat
 from mmproc.image_processors import ItemPlan
-from mmproc.inputs import Ints, MediaItem, Modality, ModelInputs
+from mmproc.inputs import Ints, MediaItem, Modality, ModelInputs, Span
 from mmproc.kernel.operations import patchify_joined
 from mmproc.protocols.formats.calls import ToolCallParser
 from mmproc.protocols.formats.thoughts import ReasoningParser
@@ -62,6 +62,8 @@ class Encoding(ABC):
     """How the model writes its thoughts and its tool calls."""
     tool_result_frame: ClassVar[tuple[str, str] | None] = None
     """The text around a tool's result, given as a user turn when the template has no tool role."""
+    list_arguments: ClassVar[Sequence[str]] = ()
+    """Those of `media_arrays` that the model takes as lists, and not as tensors."""
     packable: ClassVar[bool] = False
     """Whether transformers' model keeps training examples in one row apart, given `packed_positions`."""
     takes_packed_bounds: ClassVar[bool] = True
@@ -103,6 +105,23 @@ class Encoding(ABC):
     def positions(self, plan: ItemPlan, length: int) -> Ints:
         """(3, length): the positions of one run of placeholders, from 0."""
         return np.broadcast_to(np.arange(length), (3, length))
+
+    def prompt_positions(self, input_ids: Ints, items: Sequence[tuple[ItemPlan, Sequence[Span]]]) -> Ints:
+        """(3, N), from each item's plan and runs. Text resumes after the largest position so far."""
+        positions = np.empty((3, len(input_ids)), np.int64)
+        text_start = next_position = 0
+        for plan, spans in items:
+            run_positions = {length: self.positions(plan, length) for length in {run.length for run in spans}}
+            advance = {length: int(run.max()) + 1 for length, run in run_positions.items()}
+            for offset, length in spans:
+                text_length = offset - text_start
+                positions[:, text_start:offset] = np.arange(next_position, next_position + text_length)
+                next_position += text_length
+                text_start = offset + length
+                np.add(run_positions[length], next_position, out=positions[:, offset:text_start])
+                next_position += advance[length]
+        positions[:, text_start:] = np.arange(next_position, next_position + len(input_ids) - text_start)
+        return positions
 
     def token_extras(self, input_ids: Ints, token_type_ids: Ints) -> dict[str, Ints]:
         """See `ModelInputs.token_extras`."""

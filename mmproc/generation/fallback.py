@@ -112,7 +112,10 @@ class _GenerateCall:
         tensors = self._inputs.to_transformers(dtype=model.dtype)
         with torch.inference_mode():
             _plain_generate(model)(
-                **{name: tensor.to(model.device) for name, tensor in tensors.items()},
+                **{
+                    name: value.to(model.device) if isinstance(value, Tensor) else value
+                    for name, value in tensors.items()
+                },
                 **dict.fromkeys(_OPTIONS_TO_UNSET),
                 logits_processor=LogitsProcessorList([self._take_token]),
                 max_new_tokens=self._sequences[0].settings.max_new_tokens,

@@ -169,14 +169,21 @@ def padded_square(tile: ViewPlan, size: Size, fill: tuple[int, int, int]) -> Vie
     return replace(tile, crop=(left, top, left + side, top + side), fill=fill)
 
 
-def closest_grid(tile: ViewPlan, size: Size, least: int, most: int) -> ViewPlan:
+def closest_grid(
+    tile: ViewPlan, size: Size, least: int, most: int, most_across: int = _MOST_TILES
+) -> ViewPlan:
     """The source stretched over the grid of `least` to `most` tiles whose shape is nearest to its own.
 
     Of grids that are equally near, it takes the largest that the source's pixels would more than half fill.
     So with tiles of 448, a source of 500 × 500 gets one tile, and one of 700 × 700 gets four.
+    A grid with more rows or columns than `most_across` is passed over.
     """
     width, height = size
-    errors = {(rows, columns): abs(width / height - columns / rows) for rows, columns in grids(least, most)}
+    errors = {
+        (rows, columns): abs(width / height - columns / rows)
+        for rows, columns in grids(least, most)
+        if rows <= most_across and columns <= most_across
+    }
     smallest_error = min(errors.values())
     nearest = [replace(tile, tile_grid=grid) for grid, error in errors.items() if error == smallest_error]
     half_filled = [view for view in nearest if 2 * width * height > math.prod(view.canvas_size)]

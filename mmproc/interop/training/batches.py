@@ -29,7 +29,7 @@ def padded(encoding: Encoding, examples: Sequence[Example], pad_token_id: int) -
     for index, row in enumerate(rows):
         for name, values in row.items():
             arrays[name][index, : len(values)] = values
-    return _tensors(arrays | _media_arrays(encoding, examples, rows[0]))
+    return _tensors(encoding, arrays | _media_arrays(encoding, examples, rows[0]))
 
 
 def packed(encoding: Encoding, examples: Sequence[Example]) -> dict[str, Any]:
@@ -42,7 +42,7 @@ def packed(encoding: Encoding, examples: Sequence[Example]) -> dict[str, Any]:
     del arrays["attention_mask"]
     positions = [encoding.packed_positions(example.inputs) for example in examples]
     arrays["position_ids"] = np.concatenate(positions, axis=-1)
-    batch = _tensors(arrays | _media_arrays(encoding, examples, rows[0])) | {"use_cache": False}
+    batch = _tensors(encoding, arrays | _media_arrays(encoding, examples, rows[0])) | {"use_cache": False}
     if not encoding.takes_packed_bounds:
         return batch
 
@@ -63,9 +63,10 @@ def _media_arrays(encoding: Encoding, examples: Sequence[Example], token_arrays:
     return {name: values for name, values in arrays.items() if name not in token_arrays}
 
 
-def _tensors(arrays: Arrays) -> dict[str, Any]:
+def _tensors(encoding: Encoding, arrays: Arrays) -> dict[str, Any]:
+    lists = {name: arrays.pop(name).tolist() for name in encoding.list_arguments if name in arrays}
     tensors = {name: ready_to_send(torch.from_numpy(values)) for name, values in arrays.items()}
-    return {
+    return lists | {
         name: tensor.view(torch.bfloat16) if tensor.dtype == torch.uint16 else tensor  # see `pixel_values`
         for name, tensor in tensors.items()
     }

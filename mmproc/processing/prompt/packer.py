@@ -149,25 +149,14 @@ class Packer:
         return start, end
 
     def arrays(self, draft: Draft) -> tuple[Ints, Ints, Ints]:
-        """Ids (N,), token types (N,) and positions (3, N). Text resumes after the largest position so far."""
+        """Ids (N,), token types (N,) and positions (3, N)."""
         ids = draft.ids.repeat(draft.repeats)
         types = np.zeros(len(ids), np.int64)
-        positions = np.empty((3, len(ids)), np.int64)
-        text_start = next_position = 0
-        for placed in draft.placements:
-            lengths = set(placed.expansion.run_lengths)
-            run_positions = {length: self.encoding.positions(placed.plan, length) for length in lengths}
-            advance = {length: int(run.max()) + 1 for length, run in run_positions.items()}
-            for offset, length in draft.spans(placed):
-                text_length = offset - text_start
-                positions[:, text_start:offset] = np.arange(next_position, next_position + text_length)
-                next_position += text_length
-                text_start = offset + length
-                np.add(run_positions[length], next_position, out=positions[:, offset:text_start])
-                types[offset:text_start] = placed.part.kind.token_type
-                next_position += advance[length]
-        positions[:, text_start:] = np.arange(next_position, next_position + len(ids) - text_start)
-        return ids, types, positions
+        items = [(placed.plan, draft.spans(placed)) for placed in draft.placements]
+        for placed, (_, spans) in zip(draft.placements, items, strict=True):
+            for offset, length in spans:
+                types[offset : offset + length] = placed.part.kind.token_type
+        return ids, types, self.encoding.prompt_positions(ids, items)
 
 
 def _placeholder_id(encoding: Encoding, modality: Modality) -> int:
