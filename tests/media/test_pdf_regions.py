@@ -31,5 +31,5 @@ def test_a_region_has_the_text_that_is_shown_there(tmp_path, angle, region):
     writer.write(tmp_path / "turned.pdf")
     pdf = opened(tmp_path / "turned.pdf")
     assert pdf.text(1, region) == SENTENCE
-    assert SENTENCE in pdf.text(1) and "Tomatoes 5 148" in pdf.text(1)
+    assert SENTENCE in pdf.text(1) and "Crop Beds Weight" in pdf.text(1)
     assert not pdf.has_images(1)
