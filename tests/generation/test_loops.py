@@ -11,7 +11,9 @@ from mmproc.protocols.loops import ending_loop, find_loop
 
 OPENING = "# Harvest\n\nThe table gives the weight of each crop.\n\n"
 PARAGRAPH = " ".join(
-    random.Random(0).choices("the of model page reads a long table and its rows".split(), k=200)
+    random.Random(0).choices(
+        ["the", "of", "model", "page", "reads", "a", "long", "table", "and", "its", "rows"], k=200
+    )
 )
 
 
