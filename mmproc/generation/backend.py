@@ -38,6 +38,11 @@ class EngineInfo:
     preemptions: int
     backend: str = "paged"
     """What computes the answers: "paged", or "transformers", which has no pages or caches to report."""
+    drafts: bool = False
+    """Whether steps check drafts. A model with recurrent layers goes without."""
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    """Those of `drafted_tokens` that the model chose too. Each saved its request a step."""
 
 
 class PreparedRequest(Protocol):

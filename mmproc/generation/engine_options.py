@@ -21,6 +21,7 @@ class EngineOptions:
     kv_cache_tokens: int | None = None
     vision_cache_bytes: int | None = None
     prefix_cache: bool = True
+    drafts: bool = True
     accelerate: bool = True
     quantization: str | None = None
     reasoning_parser: ReasoningParser | None = field(default_factory=ReasoningParser)
@@ -48,6 +49,7 @@ _CHECKS: dict[str, checks.Check] = {
     "kv_cache_tokens": _size(least=1),
     "vision_cache_bytes": _size(least=0),
     "prefix_cache": checks.flag,
+    "drafts": checks.flag,
     "accelerate": checks.flag,
     "quantization": lambda name, value: None if value is None else checks.choice(name, value, ["int8"]),
     "reasoning_parser": _parser(ReasoningParser),

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from itertools import islice
+from itertools import accumulate, islice
 
 import torch
 
 from mmproc.errors import DeviceError, GenerationError, MMProcError, OptionError
 from mmproc.generation.backend import EngineInfo, ModelBackend, as_mmproc_error, failed_output
+from mmproc.generation.decoding.drafts import Drafter, share_rows
 from mmproc.generation.decoding.prompt import PromptTable
 from mmproc.generation.decoding.request import EngineRequest, SequenceFactory
 from mmproc.generation.decoding.sequence import Choice
 from mmproc.generation.decoding.transcript import CompletionBuilder
 from mmproc.generation.device.devices import device_fault, is_out_of_memory
-from mmproc.generation.device.runner import Runner
+from mmproc.generation.device.runner import Runner, RunResult
 from mmproc.generation.engine_options import EngineOptions
 from mmproc.generation.events import StepOutput
 from mmproc.generation.scheduling.plan import StepPlan
@@ -63,6 +64,8 @@ class PagedBackend(ModelBackend[EngineRequest]):
         self._two_way = any(isinstance(spec, AttentionLayer) and spec.two_way for spec in adapter.layer_specs)
         self._tokenizer = tokenizer = processor.tokenizer
         self._prefix_cache = options.prefix_cache
+        self._drafts = options.drafts and not capacity.num_states
+        self._num_drafted = self._num_accepted = 0
         self._sequences = SequenceFactory(
             processor, adapter.vocab_size, options.reasoning_parser, options.tool_parser
         )
@@ -78,7 +81,10 @@ class PagedBackend(ModelBackend[EngineRequest]):
             config, self._tokenizer, vocab_size, prompt.length, min(max_new_tokens, room_in_pool)
         )
         sequences = self._sequences.start(prompt, settings)
-        return EngineRequest(request_id, sequences, self._completions, reuses_pages=self._prefix_cache)
+        request = EngineRequest(request_id, sequences, self._completions, reuses_pages=self._prefix_cache)
+        if self._drafts and request.width == 1:  # several sequences gain their tokens together
+            request.drafter = Drafter(sequences[0], self._tokenizer, vocab_size)
+        return request
 
     def add(self, request: EngineRequest) -> None:
         self.scheduler.add(request)
@@ -88,7 +94,7 @@ class PagedBackend(ModelBackend[EngineRequest]):
         self.scheduler.remove(request)
 
     def step(self) -> list[StepOutput]:
-        """Schedule the next tokens, run the model on them, and record each request's new token."""
+        """Schedule the next tokens, run the model on them, and record each request's new tokens."""
         if self._device_fault:
             raise DeviceError(self._device_fault)
         if self.runner.watch and self.runner.watch.has_changed(compare_values=self._has_new_requests):
@@ -98,14 +104,57 @@ class PagedBackend(ModelBackend[EngineRequest]):
         plan = self.scheduler.plan(self._budget.max_tokens, self._budget.max_seqs)
         if not plan.chunks:
             return []
+        self._add_drafts(plan)
         try:
-            choices = iter(self.runner.run(plan))
+            result = self.runner.run(plan)
         except Exception as error:
             return self._recover(plan, error)
         self.scheduler.commit(plan)
         self._budget.record_success()
-        outputs = [self._record(request, list(islice(choices, len(request.live)))) for request in plan.ready]
-        return [output for output in outputs if output]
+        choices = iter(result.choices)
+        outputs = {each: self._record(each, list(islice(choices, len(each.live)))) for each in plan.ready}
+        if plan.drafts:
+            self._check_drafts(plan, result, outputs)
+        return [output for output in outputs.values() if output]
+
+    def _add_drafts(self, plan: StepPlan) -> None:
+        drafters = {
+            request: request.drafter
+            for request, sequence, start, _ in plan.chunks
+            if request.drafter and start == sequence.length - 1 >= request.prompt.length
+        }
+        most_rows = min(self.runner.most_decode_rows, self._budget.max_tokens)
+        drafts = share_rows(drafters, plan.num_tokens, most_rows, self.runner.fixed_cost)
+        self.scheduler.add_drafts(plan, drafts)
+
+    def _check_drafts(
+        self, plan: StepPlan, result: RunResult, outputs: dict[EngineRequest, StepOutput | None]
+    ) -> None:
+        """While a request's new token is its draft's next, choose another from the logits after that one.
+
+        Each is chosen and recorded as in a step of its own, so no rule or stream has anything to take back.
+        """
+        lengths = [len(draft) for draft in plan.drafts.values()]
+        first_rows = dict(zip(plan.drafts, accumulate(lengths, initial=0), strict=False))
+        self._num_drafted += sum(lengths)
+        requests = list(plan.drafts)
+        for index in range(max(lengths)):
+            unspent = [request for request in requests if index < len(plan.drafts[request])]
+            requests = [each for each in unspent if self.scheduler.accept(each, plan.drafts[each][index])]
+            if not requests:
+                break
+            self._num_accepted += len(requests)
+            rows = [first_rows[request] + index for request in requests]
+            try:
+                choices = self.runner.choose_after_drafts(result, rows, [each.live[0] for each in requests])
+            except Exception:  # they start again, so that a step of its own finds out whose fault it is
+                for request in requests:
+                    request.drafter = None
+                    self.scheduler.restart(request)
+                break
+            for request, own in zip(requests, choices, strict=True):
+                outputs[request] = _joined(outputs[request], self._record(request, [own]))
+        self.scheduler.drop_drafts(plan)
 
     def _record(self, request: EngineRequest, choices: list[list[Choice]]) -> StepOutput | None:
         """Give a request the choices of each of its live sequences, and return what is new, if anything."""
@@ -210,7 +259,17 @@ class PagedBackend(ModelBackend[EngineRequest]):
             vision_cache_bytes=runner.vision.max_bytes,
             items_encoded=runner.vision.num_encoded,
             preemptions=scheduler.preemptions,
+            drafts=self._drafts,
+            drafted_tokens=self._num_drafted,
+            accepted_tokens=self._num_accepted,
         )
+
+
+def _joined(first: StepOutput | None, second: StepOutput | None) -> StepOutput | None:
+    """What two tokens of one request brought, as one output."""
+    if first is None or second is None:
+        return first or second
+    return StepOutput(first.request_id, first.text + second.text, second.result, first.events + second.events)
 
 
 def _as_refusal(error: Exception) -> MMProcError:

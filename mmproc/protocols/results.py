@@ -54,6 +54,10 @@ class Usage:
     """Summed over the returned sequences."""
     cached_tokens: int = 0
     """Prompt tokens whose KV came from another request."""
+    accepted_prediction_tokens: int = 0
+    """Tokens of the config's `prediction` that the answer followed."""
+    rejected_prediction_tokens: int = 0
+    """Its other tokens. Both counts are 0 for a request that goes without drafts."""
 
     @property
     def total_tokens(self) -> int:

@@ -7,6 +7,7 @@ import torch
 from transformers import AutoModelForImageTextToText
 
 from mmproc import Engine, GenerationConfig, MultiModalProcessor
+from mmproc.generation.device.sampling import choose
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.media import photo
 
@@ -106,14 +107,11 @@ def assert_idle(engine):
 
 
 def script(engine, monkeypatch, text):
-    """Make the model prefer these tokens, one a step, and after them the EOS."""
-    adapter = engine._backend.adapter
+    """Make the model prefer these tokens, in turn, and after them the EOS."""
     wanted = iter(engine.processor.tokenizer.encode(text))
-    real = adapter.logits
 
-    def logits(hidden):
-        values = real(hidden)
-        values[:, next(wanted, engine.processor.eos_token_ids[0])] += 1000
-        return values
+    def biased(logits, sequences):
+        logits[:, next(wanted, engine.processor.eos_token_ids[0])] += 1000
+        return choose(logits, sequences)
 
-    monkeypatch.setattr(adapter, "logits", logits)
+    monkeypatch.setattr("mmproc.generation.device.runner.choose", biased)

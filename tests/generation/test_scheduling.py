@@ -30,9 +30,9 @@ class FakeSequence:
     def length(self):
         return self.prompt.length + len(self.token_ids)
 
-    def seen_by(self, place):
+    def seen_by(self, place, draft=()):
         """The ids that this token's state depends on: up to it, or to the end of its two-way span."""
-        ids = (*self.prompt.token_ids.tolist(), *self.token_ids)
+        ids = (*self.prompt.token_ids.tolist(), *self.token_ids, *draft)
         ends = [start + length for start, length in self.prompt.two_way_spans if 0 <= place - start < length]
         return place, ids[: max([place + 1, *ends])]
 
@@ -63,6 +63,7 @@ class FakeEngine:
         self.states = {}
         self.random = random.Random(seed)
         self.finished, self.copies = [], 0
+        self.drafts, self.accepted = False, 0
 
     def step(self, max_tokens=100, max_seqs=100, fails=False):
         plan = self.scheduler.plan(max_tokens, max_seqs)
@@ -70,6 +71,8 @@ class FakeEngine:
         if len(requests) > 1:
             assert sum(request.width for request in requests) <= max_seqs
             assert plan.num_tokens <= max_tokens or any(request.prompt.two_way_spans for request in requests)
+        if self.drafts:
+            self._add_drafts(plan)
         if fails:
             self.scheduler.roll_back(plan)
         else:
@@ -77,8 +80,19 @@ class FakeEngine:
             self.scheduler.commit(plan)
             for request in plan.ready:
                 self._advance(request)
+                for token_id in plan.drafts.get(request, ()):
+                    if not self.scheduler.accept(request, token_id):
+                        break
+                    self._advance(request)
+                    self.accepted += 1
+            self.scheduler.drop_drafts(plan)
         audit(self.scheduler)
         return plan
+
+    def _add_drafts(self, plan):
+        decoding = [each for each in plan.ready if each.width == 1 and each.live[0].token_ids]
+        drafts = {each: self.random.choices([0, 1], k=self.random.randrange(7)) for each in decoding}
+        self.scheduler.add_drafts(plan, drafts)
 
     def _run(self, plan):
         self.copies += len(plan.copies)
@@ -97,26 +111,29 @@ class FakeEngine:
 
     def _attend(self, plan, kv, copies, table, window):
         kv.update({target: kv[source].copy() for source, target in copies})
-        for _, sequence, start, stop in plan.chunks:
+        chunks = plan.chunks + plan.draft_chunks()
+        for request, sequence, start, stop in chunks:
             for place in range(start, stop):
-                kv[getattr(sequence, table)[place // PAGE]][place % PAGE] = sequence.seen_by(place)
-        for _, sequence, start, stop in plan.chunks:
+                seen = sequence.seen_by(place, plan.drafts.get(request, ()))
+                kv[getattr(sequence, table)[place // PAGE]][place % PAGE] = seen
+        for request, sequence, start, stop in chunks:
             for place in range(max(start + 1 - window, 0), stop):
-                assert kv[getattr(sequence, table)[place // PAGE]][place % PAGE] == sequence.seen_by(place)
+                seen = sequence.seen_by(place, plan.drafts.get(request, ()))
+                assert kv[getattr(sequence, table)[place // PAGE]][place % PAGE] == seen
 
     def _advance(self, request):
         before = request.live
         assert all(sequence.computed == sequence.length for sequence in before)
-        if request.beams:
+        if request.beams and request.width > 1:
             request.live = [self.random.choice(before).fork() for _ in range(request.width)]
         for sequence in request.live:
             sequence.token_ids.append(self.random.randrange(2))
         if len(request.live[0].token_ids) == request.new_tokens:
-            request.live = []
-        self.scheduler.replace(before, request.live)
-        if not request.live:
+            request.live = before
             self.scheduler.remove(request)
             self.finished.append(request)
+        else:
+            self.scheduler.replace(before, request.live)
 
     def finish(self):
         for _ in range(2000):
@@ -139,6 +156,7 @@ POOLS = {
 @pytest.mark.parametrize("seed", range(3))
 def test_churn_reads_the_right_state_and_loses_no_page(seed, pools, two_way):
     engine, rng = FakeEngine(num_pages=20, seed=seed, **POOLS[pools]), random.Random(seed)
+    engine.drafts = seed > 0 and not engine.capacity.num_states
     scheduler, added, aborted = engine.scheduler, [], []
     for _ in range(400):
         if rng.random() < 0.2:
@@ -162,6 +180,7 @@ def test_churn_reads_the_right_state_and_loses_no_page(seed, pools, two_way):
     assert set(engine.finished) == set(added) - set(aborted)
     assert all(store.pool.available == store.pool.num_pages for store in scheduler.stores)
     assert scheduler.preemptions and engine.copies and any(request.cached_tokens for request in added)
+    assert bool(engine.accepted) == engine.drafts
 
 
 def test_a_sequence_far_longer_than_the_window_pool_runs():

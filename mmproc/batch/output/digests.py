@@ -66,6 +66,7 @@ ENGINE_OPTIONS: Mapping[str, bool] = {
     "kv_cache_tokens": False,
     "vision_cache_bytes": False,
     "prefix_cache": False,
+    "drafts": False,
     "accelerate": False,
     "quantization": False,  # like the type, it only rounds
     "reasoning_parser": False,  # a parser is an object, with no stable encoding

@@ -50,6 +50,8 @@ def parse_row(row: Any, with_completion: bool = False) -> RowRequest:
     for name in CALL_FIELDS:
         if isinstance(fields.get(name), str):
             fields[name] = None if is_empty(fields[name]) else decoded(name, fields[name])
+    if not isinstance(fields.get("prediction"), str | Mapping):  # a dataset's own, such as a class's number
+        fields.pop("prediction", None)
     if with_completion and "completion" in fields:
         fields.setdefault("add_generation_prompt", False)
     request = parse_chat_request(fields, callers_fields=_ROW_FIELDS)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -16,6 +16,9 @@ from mmproc.protocols.config.fields import json_schema
 from mmproc.protocols.config.settings import RequestSettings
 from mmproc.protocols.formats.calls import ToolCallParser
 from mmproc.protocols.formats.rules import Rules
+
+_TAG_MARK = b"\xff"  # starts a special token in llguidance's bytes
+_FEW_TOKENS = 128  # a choice among no more is searched for pieces of words: about 25 of an enum's values
 
 
 def _llguidance() -> Any:
@@ -114,18 +117,67 @@ class Matcher:
         return bool(self._matcher.is_stopped())
 
     def allowed(self) -> NDArray[np.uint8] | None:
-        """Bit i % 8 of byte i // 8 says whether token i may come next. None while the answer is free."""
+        """Bit i % 8 of byte i // 8 says whether token i may come next. None while the answer is free.
+
+        Text that the grammar dictates takes the tokenizer's own tokens, which are those that the model knows.
+        """
         if self._trigger:
             return None
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8).copy()
-        is_complete = self._matcher.is_accepting()
-        for token_id in self._eos_ids:
-            byte, bit = divmod(token_id, 8)
-            if is_complete:
-                bits[byte] |= 1 << bit
-            else:
-                bits[byte] &= 0xFF ^ (1 << bit)
+        bits = _mask(self._matcher).copy()
+        if certain := self._certain_tokens():
+            bits[:] = 0
+            _set_bits(bits, certain[:1], True)
+        else:
+            _set_bits(bits, self._pieces(_few_tokens(bits)), False)
+        _set_bits(bits, self._eos_ids, self._matcher.is_accepting())
         return bits
+
+    def forced_text(self) -> tuple[list[int], list[int]]:
+        """The tokens that must come next, and those of any further text that must, but may start a token."""
+        if self._trigger:
+            return [], []
+        certain = self._certain_tokens()
+        text = self._matcher.deep_copy().compute_ff_bytes()
+        rest = text[len(self._tokenizer.decode_bytes(certain)) :].partition(_TAG_MARK)[0]
+        return certain, self._tokenizer.tokenize_bytes(rest) if rest else []
+
+    def _certain_tokens(self) -> list[int]:
+        """They end before any tag in the text, which as a token of its own would not match."""
+        # On a copy: a matcher that has looked ahead over a tag can no longer make its mask.
+        token_ids: list[int] = self._matcher.deep_copy().compute_ff_tokens()
+        return token_ids[: self._matcher.validate_tokens(token_ids)] if token_ids else []
+
+    def _pieces(self, token_ids: list[int]) -> list[int]:
+        """Those of the allowed tokens that, however the text goes on, are the start of a longer one of them.
+
+        Between "animal" and "apple" they are `a`, `an`, `ap` and so on. No text needs them.
+        """
+        texts = {
+            each: self._tokenizer.decode_bytes([each]) for each in token_ids if each not in self._eos_ids
+        }
+        starts = {text[:length] for text in texts.values() for length in range(1, len(text))}
+
+        def is_joined(text: bytes, ending: bytes) -> bool:
+            first = texts.get(self._tokenizer.tokenize_bytes(text + ending)[0], b"")
+            return len(first) > len(text) and (text + ending).startswith(first)
+
+        return [
+            token_id
+            for token_id, text in texts.items()
+            if text in starts and all(is_joined(text, ending) for ending in self._endings(token_id))
+        ]
+
+    def _endings(self, token_id: int) -> Iterator[bytes]:
+        """Texts one of which must follow the token. One is empty if it may be the last, or many could."""
+        matcher = _after(self._matcher, token_id)
+        if forced := matcher.compute_ff_bytes():
+            yield forced
+            return
+        next_ids = [] if matcher.is_accepting() else _few_tokens(_mask(matcher))
+        if not next_ids:
+            yield b""
+        for each in next_ids:
+            yield self._tokenizer.decode_bytes([each]) + _after(matcher, each).compute_ff_bytes()
 
     def push(self, token_id: int) -> None:
         if self._trigger:
@@ -144,3 +196,27 @@ class Matcher:
         if self._matcher.validate_tokens(rest_ids) == len(rest_ids):
             self._matcher.consume_tokens(rest_ids)
             self._trigger = ""
+
+
+def _after(matcher: Any, token_id: int) -> Any:
+    twin = matcher.deep_copy()
+    twin.consume_token(token_id)
+    return twin
+
+
+def _mask(matcher: Any) -> NDArray[np.uint8]:
+    return np.frombuffer(matcher.compute_bitmask(), np.uint8)
+
+
+def _few_tokens(bits: NDArray[np.uint8]) -> list[int]:
+    """The tokens of a mask, or none if they are many."""
+    if np.count_nonzero(bits) > _FEW_TOKENS:
+        return []
+    token_ids: list[int] = np.flatnonzero(np.unpackbits(bits, bitorder="little").view(bool)).tolist()
+    return token_ids if len(token_ids) <= _FEW_TOKENS else []
+
+
+def _set_bits(bits: NDArray[np.uint8], token_ids: Iterable[int], value: bool) -> None:
+    for token_id in token_ids:
+        byte, bit = divmod(token_id, 8)
+        bits[byte] = bits[byte] & (0xFF ^ (1 << bit)) | (value << bit)

@@ -10,6 +10,7 @@ import numpy as np
 from mmproc.errors import GenerationError, OptionError
 from mmproc.generation.decoding.beams import BeamSearch
 from mmproc.generation.decoding.detokenizer import Detokenizer, Vocabulary, control_tokens
+from mmproc.generation.decoding.drafts import Drafter
 from mmproc.generation.decoding.grammar import Grammars, Matcher
 from mmproc.generation.decoding.prompt import PromptTable
 from mmproc.generation.decoding.sequence import Choice, Thought, TokenSequence, opens_thought
@@ -39,6 +40,7 @@ class EngineRequest:
         self.live = sequences
         self.width = num_sequences(first.settings.config)  # the most that are live at once
         self.reuses_pages = reuses_pages
+        self.drafter: Drafter | None = None
         self.cached_tokens: int | None = None  # set when it is first admitted
         self.memory_failures = 0  # times that it ran out of memory alone, in a step of the least size
         self.features: dict[str, Any] = {}  # keeps its items' features alive while its prompt is computed
@@ -82,10 +84,13 @@ class EngineRequest:
             raise _no_token()
         events = self._read(sequences)
         outputs = tuple(transcript.completion for transcript in self._transcripts if transcript.completion)
+        accepted, rejected = self.drafter.prediction_counts() if self.drafter else (0, 0)
         usage = Usage(
             prompt_tokens=self.prompt.length,
             completion_tokens=sum(len(output.token_ids) for output in outputs),
             cached_tokens=self.cached_tokens or 0,
+            accepted_prediction_tokens=accepted,
+            rejected_prediction_tokens=rejected,
         )
         result = GenerationResult(**vars(outputs[0]), request_id=self.id, outputs=outputs, usage=usage)
         return StepOutput(

@@ -175,6 +175,10 @@ class TokenSequence:
         """The format's bit mask over the vocabulary, if one holds now."""
         return self._matcher.allowed() if self._matcher and not self._thinking else None
 
+    def forced_text(self) -> tuple[list[int], list[int]]:
+        """The text that the format leaves no choice in: see `Matcher.forced_text`."""
+        return self._matcher.forced_text() if self._matcher and not self._thinking else ([], [])
+
     def noise(self, size: int) -> NDArray[np.float32]:
         """Exponential draws for the next token. A step that is tried again gets the same ones."""
         if self._noise is None:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from mmproc.generation.decoding.prompt import EXTRAS, POSITIONS, REACH, TOKEN
+from mmproc.generation.decoding.request import EngineRequest
 from mmproc.generation.scheduling.plan import Chunk, StateMove, StepPlan
 from mmproc.generation.scheduling.stores import first_page
 from mmproc.inputs import Ints
@@ -73,13 +74,13 @@ class PackedStep:
 
 
 def pack(plan: StepPlan, page_size: int, window: int | None) -> PackedStep:
-    """The plan's chunks as one batch with no padding between them. Each counts as a sequence."""
-    chunks = plan.chunks
+    """The plan's chunks and then its drafts', with no padding between them. Each counts as a sequence."""
+    chunks = plan.chunks + plan.draft_chunks()
     counts = np.array([chunk.stop - chunk.start for chunk in chunks])
     starts = np.concatenate([[0], counts.cumsum()])
     lengths = np.array([chunk.stop for chunk in chunks])
     pages = _padded([chunk.sequence.pages for chunk in chunks])
-    table = _table_rows(chunks, starts)
+    table = _table_rows(chunks, starts, plan.drafts)
     tokens = blank_tokens(len(table))
     tokens.ids[:] = table[:, TOKEN]
     tokens.positions[:] = table[:, POSITIONS].T
@@ -137,15 +138,16 @@ def _slots(counts: Ints, lengths: Ints, pages: NDArray[np.int32], page_size: int
     return slots
 
 
-def _table_rows(chunks: list[Chunk], starts: Ints) -> Ints:
+def _table_rows(chunks: list[Chunk], starts: Ints, drafts: dict[EngineRequest, list[int]]) -> Ints:
     """The chunks' rows of their prompts' tables, one after another."""
     table = np.zeros((starts[-1], chunks[0].request.prompt.table.shape[1]), np.int64)
     decoding = []  # the common case, which is spared a few array operations for each sequence
     for row, (request, sequence, start, stop) in zip(starts[:-1].tolist(), chunks, strict=True):
         prompt = request.prompt
         if stop - start == 1 and start >= prompt.length:
-            index = start - prompt.length
-            decoding.append((row, sequence.token_ids[index], prompt.next_position + index))
+            index, ahead = start - prompt.length, start - sequence.length
+            token_id = sequence.token_ids[index] if ahead < 0 else drafts[request][ahead]
+            decoding.append((row, token_id, prompt.next_position + index))
         else:
             table[row : row + stop - start] = prompt.rows(sequence.token_ids, start, stop)
     if decoding:

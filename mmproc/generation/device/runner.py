@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from mmproc.errors import GenerationError
-from mmproc.generation.decoding.sequence import Choice
+from mmproc.generation.decoding.sequence import Choice, TokenSequence
 from mmproc.generation.device.accelerate import install_fast_paths
 from mmproc.generation.device.attention import portable_kernel
+from mmproc.generation.device.cpu.products import FEW_ROWS
 from mmproc.generation.device.devices import free_memory, is_out_of_memory
 from mmproc.generation.device.graphs import DecodeGraphs
 from mmproc.generation.device.memory import CPU_DEFAULTS, GPU_DEFAULTS, DecoderMemory, MemoryLayout, PoolSizer
@@ -34,6 +35,19 @@ from mmproc.models.tensors import upload
 # Not cuDNN's, which plans anew for each shape, and every step has another.
 _ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _VISION_ITEMS = 1024  # or small items that never come again would grow the cache all through a long job
+# What a step costs before its first row, mostly to read the weights, as a number of rows.
+_CPU_ROWS_PER_WEIGHT_BYTE = 2
+_GPU_ROWS = 64
+_SPARSE_SHARE = 0.25  # of that, in a mixture of experts, where each row brings weights of its own
+
+
+class RunResult(NamedTuple):
+    """What a step has computed."""
+
+    choices: list[list[Choice]]
+    """For each live sequence of `plan.ready`, in order."""
+    draft_logits: Tensor | None = None
+    """(tokens, vocabulary): what follows each token of `plan.drafts`, in order."""
 
 
 class Runner:
@@ -72,8 +86,16 @@ class Runner:
             self.memory = self._allocate(layout)
             if on_gpu and self.attention is not PORTABLE:
                 self._capture()
+            self.fixed_cost = _fixed_cost(adapter, options)
             self.watch = WeightWatch(adapter.model) if may_change else None
             self._undo = undo.pop_all()
+
+    @property
+    def most_decode_rows(self) -> int:
+        """A step of more tokens would leave the fast paths for decoding."""
+        if self.graphs:
+            return self.max_seqs
+        return FEW_ROWS if self.adapter.device.type == "cpu" else GPU_DEFAULTS.max_seqs
 
     def take_new_weights(self) -> None:
         """Make anew what was derived from the model's weights, but for the caches."""
@@ -131,8 +153,8 @@ class Runner:
                 stack.enter_context(self._threads.limit())
             yield
 
-    def run(self, plan: StepPlan) -> list[list[Choice]]:
-        """The choices for each live sequence of `plan.ready`, in order."""
+    def run(self, plan: StepPlan) -> RunResult:
+        """Compute the plan's tokens, and choose the next one for each sequence that is ready."""
         if self._is_misfit:
             raise GenerationError(
                 "the model's device, type, vocabulary or decoder has changed; "
@@ -146,11 +168,21 @@ class Runner:
                 index for index, chunk in enumerate(plan.chunks) if chunk.stop == chunk.sequence.length
             ]
             if not last_chunks:
-                return []
-            if len(last_chunks) < len(hidden):
-                hidden = hidden[upload(packed.starts[1:][last_chunks] - 1, self.adapter.device)]
+                return RunResult([])
+            wanted = [*last_chunks, *range(len(plan.chunks), len(packed.lengths))]  # and all the drafts'
+            if len(wanted) < len(hidden):
+                hidden = hidden[upload(packed.starts[1:][wanted] - 1, self.adapter.device)]
             sequences = [plan.chunks[index].sequence for index in last_chunks]
-            return choose(self.adapter.logits(hidden), sequences)
+            logits = self.adapter.logits(hidden)
+            return RunResult(choose(logits[: len(sequences)], sequences), logits[len(sequences) :])
+
+    def choose_after_drafts(
+        self, result: RunResult, rows: list[int], sequences: list[TokenSequence]
+    ) -> list[list[Choice]]:
+        """The choices of sequences whose last tokens are those at these rows of the step's drafts."""
+        assert result.draft_logits is not None
+        with self._inference():
+            return choose(result.draft_logits[upload(rows, self.adapter.device)], sequences)
 
     def _forward(self, packed: PackedStep, media: Media | None) -> Tensor:
         """(T, hidden): the decoder's output for each token of the step."""
@@ -172,6 +204,14 @@ class Runner:
                 "close this engine and make another"
             )
         return hidden
+
+
+def _fixed_cost(adapter: ModelAdapter, options: EngineOptions) -> float:
+    """In rows. It is not timed, since in half precision the shapes of the steps can change an answer."""
+    weight_bytes = 1 if options.quantization else adapter.dtype.itemsize
+    rows = _CPU_ROWS_PER_WEIGHT_BYTE * weight_bytes if adapter.device.type == "cpu" else _GPU_ROWS
+    has_experts = any("experts" in name for name, _ in adapter.decoder.named_parameters())
+    return rows * _SPARSE_SHARE if has_experts else rows
 
 
 def _form(adapter: ModelAdapter) -> tuple[Any, ...]:

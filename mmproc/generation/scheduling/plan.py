@@ -46,6 +46,18 @@ class StepPlan:
     published: set[tuple[PagePool, int]] = field(default_factory=set)
     """Pages and slots that others can find already, and that this step has yet to fill."""
     num_tokens: int = 0
+    """Of the chunks."""
+    drafts: dict[EngineRequest, list[int]] = field(default_factory=dict)
+    """For some of the ready requests: guesses at the next tokens, which are computed after all the chunks."""
+
+    def draft_chunks(self) -> list[Chunk]:
+        """A chunk for each token of the drafts, so that a decode step keeps its shape and its kernels."""
+        return [
+            Chunk(request, sequence, offset, offset + 1)
+            for request, draft in self.drafts.items()
+            for sequence in request.live
+            for offset in range(sequence.length, sequence.length + len(draft))
+        ]
 
 
 def fork_offset(prompt: PromptTable, page_size: int) -> int:

@@ -21,6 +21,9 @@ class Scheduler:
 
     Of a request's several answers or beams, the first, its *lead*, computes the prompt up to the *fork*.
     There the others take a share in its pages.
+
+    A draft is the exception: it takes only pages that are available, and a token of it counts as computed,
+    and can be published, only once it is accepted. Recurrent state could not take one back, and gets none.
     """
 
     def __init__(self, capacity: Capacity) -> None:
@@ -32,6 +35,7 @@ class Scheduler:
         if capacity.window:
             self.stores.append(PageStore(PagePool(capacity.num_window_pages, size), capacity.window))
         self.stores.append(self._full)
+        self._page_stores = [store for store in self.stores if isinstance(store, PageStore)]
         self.waiting: deque[EngineRequest] = deque()
         self.running: list[EngineRequest] = []
         self.preemptions = 0
@@ -78,6 +82,33 @@ class Scheduler:
             num_seqs += request.width
         return plan
 
+    def add_drafts(self, plan: StepPlan, drafts: dict[EngineRequest, list[int]]) -> None:
+        """Add as much of each draft as there are pages for. Its request is ready, and has one sequence."""
+        for request, draft in drafts.items():
+            (sequence,) = request.live
+            if draft := draft[: min(store.draft_room(sequence) for store in self._page_stores)]:
+                plan.drafts[request] = draft
+                for store in self._page_stores:
+                    store.claim_draft(sequence, len(draft))
+
+    def accept(self, request: EngineRequest, token_id: int) -> bool:
+        """Keep the next token of a request's draft, if it is the one that the request has just been given."""
+        sequence = request.live[0]
+        has_pages = sequence.computed > 0  # or the request has ended, or is to start again
+        if not has_pages or sequence.token_ids[-1] != token_id:
+            return False
+        sequence.computed += 1
+        if request.reuses_pages:
+            for store in self._page_stores:
+                store.publish_accepted(sequence)
+        return True
+
+    def drop_drafts(self, plan: StepPlan) -> None:
+        """Forget what was not accepted of a step's drafts."""
+        for request in plan.drafts:
+            for store in self._page_stores:
+                store.release_draft(request.live[0])
+
     def commit(self, plan: StepPlan) -> None:
         """After a step that finished."""
         for store in self.stores:
@@ -97,12 +128,16 @@ class Scheduler:
             for sequence in request.live:
                 store.withdraw(sequence)
 
-    def restart_without_reuse(self, request: EngineRequest) -> None:
-        """Put a request first in the queue, to compute all its tokens itself."""
+    def restart(self, request: EngineRequest) -> None:
+        """Put a request first in the queue, without its pages."""
         self.remove(request)
+        self.waiting.appendleft(request)
+
+    def restart_without_reuse(self, request: EngineRequest) -> None:
+        """The same, and have it compute all its tokens itself."""
+        self.restart(request)
         request.reuses_pages = False
         request.cached_tokens = 0
-        self.waiting.appendleft(request)
 
     def replace(self, before: list[TokenSequence], after: list[TokenSequence]) -> None:
         """Follow a request whose sequences have forked or finished."""

@@ -129,13 +129,38 @@ class PageStore(Store):
             self._publish(table[(offset - 1) // size], sequence, offset, plan)
 
     def release_spent(self, plan: StepPlan) -> None:
-        if self.window is None:
-            return
-        for chunk in plan.chunks:
-            table, first = chunk.sequence.window_pages, self._first_page(chunk.stop)
-            if first and table[first - 1] != _DROPPED:
-                self.pool.release([page for page in table[:first] if page != _DROPPED])
-                table[:first] = [_DROPPED] * first
+        if self.window is not None:
+            for chunk in plan.chunks:
+                self._release_passed(chunk.sequence, chunk.stop)
+
+    def draft_room(self, sequence: TokenSequence) -> int:
+        """How many tokens past its planned ones the sequence could be given pages for."""
+        return (len(self._table(sequence)) + self.pool.available) * self.pool.page_size - sequence.computed
+
+    def claim_draft(self, sequence: TokenSequence, length: int) -> None:
+        """Pages for a draft. Nothing is published, and the page that it starts in is the sequence's own."""
+        table = self._table(sequence)
+        while len(table) * self.pool.page_size < sequence.computed + length:
+            table.append(self.pool.allocate())
+
+    def publish_accepted(self, sequence: TokenSequence) -> None:
+        """Publish the page that an accepted token of a draft has just filled, if it has."""
+        pages, rest = divmod(sequence.computed, self.pool.page_size)
+        if not rest:
+            self.pool.publish(self._table(sequence)[pages - 1], self.key(sequence, sequence.computed))
+
+    def release_draft(self, sequence: TokenSequence) -> None:
+        """Give up the pages of a draft's rejected tokens, and those that the accepted ones have passed."""
+        table, kept = self._table(sequence), self.pool.pages_for(sequence.computed)
+        self.pool.release(table[kept:])
+        del table[kept:]
+        self._release_passed(sequence, sequence.computed)
+
+    def _release_passed(self, sequence: TokenSequence, offset: int) -> None:
+        table, first = self._table(sequence), self._first_page(offset)
+        if first and table[first - 1] != _DROPPED:
+            self.pool.release([page for page in table[:first] if page != _DROPPED])
+            table[:first] = [_DROPPED] * first
 
     def _table(self, sequence: TokenSequence) -> list[int]:
         return sequence.window_pages if self.window else sequence.pages

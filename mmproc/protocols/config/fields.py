@@ -77,6 +77,7 @@ class GenerationFields:
     tools: tuple[dict[str, Any], ...] | None = None
     tool_choice: Literal["none", "auto", "required"] | dict[str, Any] | None = None
     parallel_tool_calls: bool | None = None
+    prediction: Annotated[str, Meta(max_length=1_000_000)] | None = None
 
 
 TYPES: Mapping[str, Any] = get_type_hints(GenerationFields, include_extras=True)
@@ -95,6 +96,8 @@ def checked(name: str, value: Any) -> Any:
         plain = json.loads(json.dumps(value, ensure_ascii=False, default=_to_json).encode().decode())
         if name in _ONE_OR_MANY and not isinstance(plain, list):
             plain = [plain]
+        if name == "prediction" and isinstance(plain, dict):
+            plain = _predicted_text(plain)
         if name == "logprobs" and isinstance(plain, bool):
             return 0 if plain else None
         result = msgspec.convert(plain, TYPES[name], str_keys=True)
@@ -104,6 +107,22 @@ def checked(name: str, value: Any) -> Any:
         with located(name):
             check_limits(schema)
     return result
+
+
+class _TextPart(msgspec.Struct):
+    type: Literal["text"]
+    text: str
+
+
+class _Prediction(msgspec.Struct):
+    type: Literal["content"]
+    content: str | list[_TextPart]
+
+
+def _predicted_text(prediction: dict[str, Any]) -> str:
+    """The text of a `prediction` in OpenAI's form."""
+    content = msgspec.convert(prediction, _Prediction).content
+    return content if isinstance(content, str) else "".join(part.text for part in content)
 
 
 def _to_json(value: Any) -> Any:

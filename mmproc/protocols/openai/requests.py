@@ -12,7 +12,7 @@ from mmproc.protocols.config.generation_config import OPENAI_OPTIONS, Generation
 from mmproc.protocols.config.tools import prompt_tools, tool_use
 
 NO_EFFECT_FIELDS = (
-    "model", "user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "verbosity",
+    "model", "user", "metadata", "store", "service_tier", "safety_identifier", "verbosity",
     "prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "stream_options",
 )  # fmt: skip
 _PROCESSOR_FIELDS = (

@@ -72,11 +72,17 @@ def heading(kind: str, model: str) -> dict[str, Any]:
 
 
 def usage_object(usage: Usage) -> dict[str, Any]:
-    return {
+    counts: dict[str, Any] = {
         "prompt_tokens": usage.prompt_tokens,
         "completion_tokens": usage.completion_tokens,
         "total_tokens": usage.total_tokens,
     }
+    if usage.accepted_prediction_tokens or usage.rejected_prediction_tokens:
+        counts["completion_tokens_details"] = {
+            "accepted_prediction_tokens": usage.accepted_prediction_tokens,
+            "rejected_prediction_tokens": usage.rejected_prediction_tokens,
+        }
+    return counts
 
 
 def _choice(index: int, output: Completion, as_function_call: bool) -> dict[str, Any]:
