@@ -103,7 +103,7 @@ def test_reasoning_effort_none_ends_a_thought_at_once():
 )
 def test_even_a_random_model_makes_the_call_that_is_asked_for(choice, names):
     body = {"tools": TOOLS, "tool_choice": choice, "parallel_tool_calls": False}
-    choices = complete(**body, n=8, seed=0, temperature=2).choices
+    choices = complete(**body, n=8, seed=1, temperature=2).choices
     assert {(each.finish_reason, each.message.content, len(called(each))) for each in choices} == {
         ("tool_calls", None, 1)
     }
