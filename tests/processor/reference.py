@@ -48,7 +48,7 @@ class Reference:
         """(3, N): the model's own, or 0, 1, 2… if it has no rule for them."""
         if not hasattr(self._model, "get_rope_index"):
             return np.tile(np.arange(tensors["input_ids"].shape[1]), (3, 1))
-        return self._model.get_rope_index(**tensors)[0][:, 0].numpy()
+        return self._model.get_rope_index(**tensors)[0][list(self.quirks.position_axes), 0].numpy()
 
     def expected(self, messages, processor_kwargs=None, add_generation_prompt=True, **template_kwargs):
         messages, kwargs = copy.deepcopy((messages, processor_kwargs or {}))
@@ -83,6 +83,9 @@ class Reference:
         got = inputs.to_transformers()
         assert got.keys() == expected.keys()
         for key, tensor in expected.items():
+            if isinstance(tensor, list):
+                assert got[key] == tensor, key
+                continue
             assert (got[key].shape, got[key].dtype) == (tensor.shape, tensor.dtype), key
             assert torch.equal(got[key], tensor), key
         self.check_consistent(inputs, expected)

@@ -21,6 +21,8 @@ class Quirks:
     """What ends an answer. By default, any one of the checkpoint's EOS tokens."""
     grid_gives_tokens: bool = True
     """Whether `mm_num_tokens` can tell an item's tokens from its grid."""
+    position_axes: tuple = (0, 1, 2)
+    """Which of the model's axes are the rows of `position_ids`."""
 
     image_kwargs: dict = field(default_factory=dict)
     """Given to transformers alone, with every image."""
