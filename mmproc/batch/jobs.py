@@ -45,6 +45,7 @@ def run_batch(
     prompt: str | None = None,
     retry_failed: bool = False,
     retry_truncated: bool = False,
+    sample: int | None = None,
     export: Location | None = None,
     ray: bool | str = False,
     backend: str | None = None,
@@ -59,6 +60,7 @@ def run_batch(
     """Answer each row, and append the results to `output` in OpenAI's Batch format. Call again to resume.
 
     `rows` is a file, a folder, a table or any iterable of rows. `config` holds defaults that rows override.
+    `sample` runs only that many rows, spread over the input, and projects the whole job from them.
     `export` names a table to write the results to as well. `ray` is True for a local Ray, or a cluster's
     address. `options` are those of docs/batch.md, docs/tables.md and `MultiModalProcessor.from_pretrained`.
     With `backend="vllm"` vLLM answers, and with `base_url` a server: see docs/big-models.md.
@@ -67,6 +69,7 @@ def run_batch(
     path = _output_path(output)
     if path.suffix == ".gz":
         raise OptionError(f"{output}: results are appended as plain JSON Lines; name the output .jsonl")
+    sample = None if sample is None else checks.count("sample", sample)
     engine_options = dict(checks.mapping("engine_options", engine_options))
     for name, value in (("device", device), ("dtype", dtype)):
         engine_options[name] = engine_options.get(name) if value is None else value
@@ -86,11 +89,11 @@ def run_batch(
         phases = stack.enter_context(Progress(shown=progress))
         page_counts = PageCounts()
         source = stack.enter_context(open_rows(rows, row_options, job_options, page_counts.get))
-        table = None if export is None else check_export(export, path, source.would_read)
+        table = None if export is None else check_export(export, path, source)
         preparer = Preparer(model, job_options, source.base_dir, "answer", spec)
         stamp = _stamp(ANSWER_KIND, preparer, spec.kind.digested(spec.options))
         ledger = Ledger(path, stamp, retry_failed, retry_truncated, _provenance(preparer, page_counts))
-        remainder = stack.enter_context(resume(source, ledger))
+        remainder = stack.enter_context(resume(source, ledger, sample))
         summary = remainder.summary
         if remainder.rows is None:
             ledger.begin()

@@ -149,7 +149,7 @@ class WorkerPool:
                 self._changed.notify_all()
 
     def _share_document(self, row: Row | None) -> _Work | None:
-        """The work for a row, if it is a page of a long file in memory."""
+        """The work for a row, if it is a page or a window of a long file in memory."""
         if row is None or row.document is None or isinstance(row.payload, Failure):
             self._document = None
             return None
@@ -309,4 +309,7 @@ class _SharedDocument:
         self._source.digest()  # which it keeps, so that no page hashes the file again
 
     def put_in(self, payload: bytes) -> bytes:
-        return pickle.dumps({**pickle.loads(payload), "document": self._source}, protocol=5)
+        """The row, with the file in the field that has its hash."""
+        row, digest = pickle.loads(payload), self._source.digest().hex()
+        fields = [name for name, cell in row.items() if isinstance(cell, str) and cell == digest]
+        return pickle.dumps(row | dict.fromkeys(fields, self._source), protocol=5)

@@ -5,13 +5,15 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
 from mmproc.backends.base import BackendSpec, Prepared
 from mmproc.batch.job_options import JobOptions
-from mmproc.batch.rows.fingerprints import PAGE_ID, describe_document, describe_files
+from mmproc.batch.rows.fingerprints import WINDOW_ID, describe_document, describe_files
 from mmproc.batch.rows.requests import RowRequest, parse_row
+from mmproc.batch.rows.windows import KeptDownloads
 from mmproc.cache import MemoryCache
 from mmproc.cores import available_cores
 from mmproc.errors import MissingDependencyError, RequestError
@@ -51,6 +53,7 @@ class Preparer:
         self.media_policy = options.media_policy(base_dir)
         self._purpose = purpose
         self._document: tuple[str, Source] | None = None
+        self._recordings = KeptDownloads(self.media_policy, options.limits)
         processor_options = {
             "cache": MemoryCache(_CACHE_BYTES, _CACHE_ITEMS),
             "num_threads": max(1, available_cores() // options.workers),
@@ -68,14 +71,14 @@ class Preparer:
         row = self._with_document_downloaded(row)
         request = parse_row(row, with_completion=self._purpose == "preprocess")
         if self._purpose == "count":
-            return self._prepare(request)
+            return self._prepare(self._with_recording_kept(row, request))
         provenance: dict[str, Any] = {}
         # Before they are decoded, so that a change in between shows when the job resumes.
         if files := describe_files(request.messages, self.media_policy, self.options.limits):
             provenance["files"] = files
-        prepared = self._prepare(request)
+        prepared = self._prepare(self._with_recording_kept(row, request))
         document = row.get("document")
-        if isinstance(document, str | os.PathLike | Source) and PAGE_ID.fullmatch(str(row.get("custom_id"))):
+        if isinstance(document, str | os.PathLike | Source) and row.get("pages") is not None:
             provenance["document"] = describe_document(document, self.media_policy, self.options.limits)
         return prepared._replace(as_function_call=request.as_function_call, provenance=provenance)
 
@@ -102,6 +105,11 @@ class Preparer:
         if self._document is None or self._document[0] != url:
             self._document = url, open_source(url, self.media_policy, self.options.limits)
         return {**row, "document": self._document[1]}
+
+    def _with_recording_kept(self, row: Any, request: RowRequest) -> RowRequest:
+        if WINDOW_ID.fullmatch(str(row.get("custom_id"))):
+            return replace(request, messages=self._recordings.put_in(request.messages))
+        return request
 
     def _with_turns(self, messages: Any, call_options: Mapping[str, Any]) -> ModelInputs:
         """Inputs with each message's token range, for labels, unless the template does not show them."""

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Self
+from typing import NamedTuple, Self
 
 from rich.console import Console
 from rich.live import Live
@@ -21,6 +21,20 @@ from mmproc.backends.base import Prepared
 from mmproc.protocols.openai.responses import ChatCompletion, Failure
 
 _LINE_SECONDS = 10
+
+
+class Projection(NamedTuple):
+    """The whole job, as a sample of its rows suggests."""
+
+    rows: int
+    seconds: float
+    """Without the loading of the model."""
+    prompt_tokens: int
+    completion_tokens: int
+
+    def __str__(self) -> str:
+        tokens = f"{self.prompt_tokens:,} prompt and {self.completion_tokens:,} completion tokens"
+        return f"Projected for all {self.rows:,} rows: about {_clock(self.seconds)}, with {tokens}."
 
 
 @dataclass
@@ -43,6 +57,12 @@ class Summary:
     """Each failed row's message by id. Only a dry run fills it: other jobs have them in their output."""
     without_media: int = 0
     """Rows whose `image` or `video` is null, so that the model gets their text alone."""
+    unsampled: int = 0
+    """Rows that a job with `sample` has left for a later run."""
+    projection: Projection | None = None
+    """Of a job with `sample`, from the rows that this run answered."""
+    running: tuple[int, int] = field(default=(0, 0), repr=False)
+    """While the job runs: the requests that the model has now, and their tokens so far."""
 
     @property
     def failed(self) -> int:
@@ -66,7 +86,22 @@ class Summary:
             )
         if self.waited_seconds is not None:
             lines.append(_describe_wait(self.waited_seconds, self.seconds))
+        if self.projection:
+            lines.append(str(self.projection))
+        if self.unsampled:
+            lines.append(
+                f"The sample is kept. Without --sample, the job runs the other {self.unsampled:,} rows."
+            )
         return "\n".join(lines)
+
+
+def project(summary: Summary, job_rows: int, seconds: float) -> None:
+    """Scale this run's rows, which took the model `seconds`, up to the whole job."""
+    summary.unsampled = job_rows - summary.rows
+    if summary.prompt_tokens:
+        scale = job_rows / (summary.rows - summary.resumed)
+        tokens = round(scale * summary.prompt_tokens), round(scale * summary.completion_tokens)
+        summary.projection = Projection(job_rows, scale * seconds, *tokens)
 
 
 def count_prepared(summary: Summary, outcome: Prepared | Failure) -> None:
@@ -90,7 +125,7 @@ def count_answer(summary: Summary, completion: ChatCompletion | None, failure: F
 class Progress:
     """What a job is doing now. If `shown`, it is followed on standard error for as long as it is entered.
 
-    A terminal gets a bar. A pipe gets a line for each phase, and another now and then if more rows are done.
+    A terminal gets a bar. A pipe gets a line for each phase, and another now and then while rows run.
     """
 
     def __init__(self, shown: bool) -> None:
@@ -141,12 +176,13 @@ class Progress:
 
     def _print_until(self, job_ended: threading.Event) -> None:
         while not job_ended.wait(_LINE_SECONDS):
-            self._print_if_new()
+            self._print_if_new(or_running=True)
 
-    def _print_if_new(self) -> None:
+    def _print_if_new(self, or_running: bool = False) -> None:
         with self._lock:
             state = self._phase, self._counting[0].rows if self._counting else None
-            if self._prints_lines and state != self._last_printed:
+            is_running = or_running and self._counting is not None and self._counting[0].running[0] > 0
+            if self._prints_lines and (is_running or state != self._last_printed):
                 print(self._line(), file=sys.stderr, flush=True)
                 self._last_printed = state
 
@@ -164,19 +200,24 @@ class Progress:
 
 
 def _status(summary: Summary, total: int | None, elapsed: float) -> str:
-    """Such as `120/300 rows, 1 failed, 950 tokens/s (41.5 generated), 0:02:10 left`."""
+    """Such as `120/300 rows, 1 failed, 8 running, 950 tokens/s (41.5 generated), 0:02:10 left`."""
     parts = [f"{summary.rows:,} rows" if total is None else f"{summary.rows:,}/{total:,} rows"]
     if summary.failed:
         parts.append(f"{summary.failed:,} failed")
+    running, written = summary.running
+    if running:
+        parts.append(f"{running:,} running" + (f" ({written:,} tokens so far)" if written else ""))
 
-    speed = f"{(summary.prompt_tokens + summary.completion_tokens) / elapsed:,.0f} tokens/s"
-    if summary.completion_tokens:
-        speed += f" ({summary.completion_tokens / elapsed:,.1f} generated)"
-    parts.append(speed)
+    generated = summary.completion_tokens + written
+    if tokens := summary.prompt_tokens + generated:
+        of_answers = f" ({generated / elapsed:,.1f} generated)" if generated and summary.prompt_tokens else ""
+        parts.append(f"{tokens / elapsed:,.0f} tokens/s{of_answers}")
 
     rows_this_run = summary.rows - summary.resumed
     if total is not None and rows_this_run:
         parts.append(f"{_clock((total - summary.rows) * elapsed / rows_this_run)} left")
+    elif elapsed >= 1:
+        parts.append(f"{_clock(elapsed)} elapsed")
     return ", ".join(parts)
 
 

@@ -67,6 +67,12 @@ class RowFlags:
     dpi: Annotated[float | None, flags.option(_ROWS, "N", "Resolution to draw a PDF at.", default="200")] = (
         None
     )
+    per: Annotated[
+        str | None, flags.option(_ROWS, "page|file", "What one row holds of a document.", default="page")
+    ] = None
+    every: Annotated[
+        float | None, flags.option(_ROWS, "SECONDS", "Cut each recording into rows of this length.")
+    ] = None
     allow_text_only: Annotated[
         bool,
         typer.Option(
@@ -161,8 +167,12 @@ def batch(
             "--dry-run", help="Only check the rows and total their prompt tokens.", rich_help_panel=_JOB
         ),
     ] = False,
+    sample: Annotated[
+        int | None, flags.option(_JOB, "N", "Run only N rows, spread over the input, and project the rest.")
+    ] = None,
     export: Annotated[
-        str | None, flags.option(_JOB, "TABLE", "Also write the results as .parquet, .csv or .jsonl.")
+        str | None,
+        flags.option(_JOB, "TABLE", "Also write .parquet, .csv, .xlsx or .jsonl; or .srt or .vtt."),
     ] = None,
     retry_truncated: Annotated[
         bool,
@@ -193,6 +203,8 @@ def batch(
     """Answer every row of a table, or a prompt for every file or page. Run it again to resume."""
     if output is None and not dry_run:
         raise typer.BadParameter("give an output file, or --dry-run", param_hint="OUTPUT")
+    if dry_run and sample is not None:
+        raise typer.BadParameter("a dry run checks every row, and answers none", param_hint="--sample")
 
     with _stopping_cleanly(resumable=not dry_run):
         from mmproc import batch as jobs
@@ -211,6 +223,7 @@ def batch(
                 config,
                 retry_failed=job.retry_failed,
                 retry_truncated=retry_truncated,
+                sample=sample,
                 export=export,
                 ray=ray or False,
                 backend=backend,

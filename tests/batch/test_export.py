@@ -3,6 +3,7 @@
 import json
 from datetime import UTC, time
 from decimal import Decimal
+from pathlib import Path
 
 import pandas as pd
 import pyarrow as pa
@@ -14,6 +15,8 @@ from mmproc.batch.output.export import check_export, export_results
 from mmproc.batch.output.ledger import Ledger
 from mmproc.batch.output.records import ANSWER_KIND, SHARD_KIND, Stamp
 from mmproc.batch.rows.row import Row
+from mmproc.batch.rows.row_options import RowOptions
+from mmproc.batch.rows.sources import RowSource
 from mmproc.errors import OptionError
 from tests.batch.helpers import read_output, run
 from tests.batch.test_results import finish
@@ -125,7 +128,7 @@ def test_no_jobs_output_is_replaced(tmp_path, kind):
         before = theirs.read_bytes()
         for table in (theirs, tmp_path / "link.csv"):
             with pytest.raises(OptionError, match="job"):
-                check_export(table, ours, lambda _: False)
+                check_export(table, ours, RowSource(list, RowOptions(), Path()))
             with pytest.raises(OptionError, match="job"):
                 export_results(ours, table)
         assert theirs.read_bytes() == before
@@ -148,7 +151,7 @@ def test_an_earlier_export_is_replaced_with_its_mode(tmp_path, name):
     table.chmod(0o640)
 
     finish([{"prompt": "?"}] * 2, out)
-    export_results(out, check_export(table, out, lambda _: False))
+    export_results(out, check_export(table, out, RowSource(list, RowOptions(), Path())))
 
     assert table.read_bytes() != before
     assert table.stat().st_mode & 0o777 == 0o640

@@ -10,11 +10,8 @@ import pytest
 from mmproc.protocols.loops import ending_loop, find_loop
 
 OPENING = "# Harvest\n\nThe table gives the weight of each crop.\n\n"
-PARAGRAPH = " ".join(
-    random.Random(0).choices(
-        ["the", "of", "model", "page", "reads", "a", "long", "table", "and", "its", "rows"], k=200
-    )
-)
+WORDS = ["the", "of", "model", "page", "reads", "a", "long", "table", "and", "its", "rows"]
+PARAGRAPH = " ".join(random.Random(0).choices(WORDS, k=200))
 
 
 def block(top, text, left=59):

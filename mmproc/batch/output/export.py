@@ -1,4 +1,4 @@
-"""Writes a job's results as one table: Parquet, CSV or JSON Lines."""
+"""Writes a job's results as one file: a table, or subtitles."""
 
 from __future__ import annotations
 
@@ -8,9 +8,10 @@ import fcntl
 import os
 import re
 import stat
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -18,33 +19,46 @@ from mmproc import checks
 from mmproc.batch.cells import import_arrow
 from mmproc.batch.output.records import encode_line, is_from_a_job
 from mmproc.batch.output.results import Results, as_text
+from mmproc.batch.output.subtitles import check_one_recording, write_srt, write_vtt
+from mmproc.batch.output.workbook import write_workbook
+from mmproc.batch.rows.sources import RowSource
 from mmproc.batch.scratch import writing
-from mmproc.errors import OptionError
+from mmproc.errors import MissingDependencyError, OptionError
 
 _FORMULA = re.compile(r"\s*[=+@-]|[\t\r]")
 _NUMBER = re.compile(r"-\d+(\.\d+)?", re.ASCII)
 _LONGEST_LINE = 16 * 2**20  # of a longer one, the start has to tell
 
 
-def check_export(table: Any, output: Path, is_input: Callable[[Path], bool]) -> Path:
+def check_export(table: Any, output: Path, source: RowSource) -> Path:
     """The path of a table that can be written once the job ends, without harm to its input and output."""
     if not isinstance(table, str | os.PathLike) or Path(table).suffix.lower() not in _WRITERS:
         raise checks.refusal("export", f"the path of a file that ends in one of {', '.join(_WRITERS)}", table)
-    path = Path(table).expanduser()
+    path, suffix = Path(table).expanduser(), Path(table).suffix.lower()
+    with writing(path):
+        if source.would_read(path) or _is_standard_input(path):
+            raise OptionError(f"cannot export to {table}: the job would read that file as input")
+    check_destination(path, output)
+    if suffix == ".parquet":
+        import_arrow()
+    elif suffix == ".xlsx" and find_spec("openpyxl") is None:
+        raise MissingDependencyError("writing xlsx needs mmproc's 'tables' extra")
+    elif suffix in (".srt", ".vtt") and source.repeatable:
+        check_one_recording(row.id for row in source)
+    return path
+
+
+def check_destination(path: Path, output: Path) -> None:
+    """Refuse a path at which a file that is made from a job's `output` cannot or must not be written."""
     with writing(path):
         folder = path.resolve().parent
         if not folder.is_dir() or (path.exists() and not path.is_file()):
-            raise OptionError(f"cannot export to {table}: it must be a file in a local folder that exists")
+            raise OptionError(f"cannot export to {path}: it must be a file in a local folder that exists")
         if not os.access(folder, os.W_OK):
-            raise OptionError(f"cannot export to {table}: its folder cannot be written to")
+            raise OptionError(f"cannot export to {path}: its folder cannot be written to")
         if path.resolve() == output.resolve():
-            raise OptionError(f"cannot export to {table}: that is the job's output")
-        if is_input(path) or _is_standard_input(path):
-            raise OptionError(f"cannot export to {table}: the job would read that file as input")
+            raise OptionError(f"cannot export to {path}: that is the job's output")
         _refuse_an_output(path)
-    if path.suffix.lower() == ".parquet":
-        import_arrow()
-    return path
 
 
 def _is_standard_input(path: Path) -> bool:
@@ -66,16 +80,22 @@ def _refuse_an_output(path: Path) -> None:
 
 
 def export_results(output: Path, table: Path) -> None:
-    """Write the table anew from the job's `output`. It gets its name only once it is whole."""
-    write = _WRITERS[table.suffix.lower()]
-    real = table.resolve()
+    """Write the table anew from the job's `output`."""
+    with replacing(table) as file:
+        _WRITERS[table.suffix.lower()](Results(output), file)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file to write, which gets the name `path` only once it is whole."""
+    real = path.resolve()
     draft = real.with_name(f".{real.name}.mmproc-draft")
-    with writing(table):
+    with writing(path):
         try:
             draft.unlink(missing_ok=True)
             with draft.open("xb") as file:
                 _take_access_of(real, file)
-                write(Results(output), file)
+                yield file
                 file.flush()
                 os.fsync(file.fileno())
             _refuse_an_output(real)  # another job may have started on it while this one ran
@@ -118,4 +138,11 @@ def _csv_cell(value: Any) -> str:
     return f"'{text}" if looks_like_a_formula else text
 
 
-_WRITERS = {".parquet": _write_parquet, ".csv": _write_csv, ".jsonl": _write_json_lines}
+_WRITERS = {
+    ".parquet": _write_parquet,
+    ".csv": _write_csv,
+    ".jsonl": _write_json_lines,
+    ".xlsx": write_workbook,
+    ".srt": write_srt,
+    ".vtt": write_vtt,
+}

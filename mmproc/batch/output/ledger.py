@@ -5,6 +5,7 @@ from __future__ import annotations
 import fcntl
 import itertools
 import os
+import random
 import shutil
 import stat
 import time
@@ -15,8 +16,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, Self
 
-from mmproc.batch.output.provenance import Provenance
+from mmproc.batch.output.provenance import Provenance, describe_input
 from mmproc.batch.output.records import (
+    ANSWER_KIND,
     Ordering,
     Record,
     Stamp,
@@ -28,12 +30,12 @@ from mmproc.batch.output.records import (
     parse_line,
     read_records,
 )
-from mmproc.batch.progress import Summary
+from mmproc.batch.progress import Summary, project
 from mmproc.batch.rows.released import ReleasedRows, is_retired, with_released_cells
 from mmproc.batch.rows.row import Order, Row
 from mmproc.batch.rows.sources import RowSource
 from mmproc.batch.scratch import DiskDict, writing
-from mmproc.errors import BatchError
+from mmproc.errors import BatchError, OptionError
 from mmproc.protocols.openai.responses import Failure
 
 _SYNC_SECONDS = 5
@@ -74,6 +76,10 @@ class Ledger:
         self.cut_short = 0
         """How many of those have an answer that ended for want of tokens."""
         self.ordering = Ordering()
+        self.began_at = time.monotonic()
+        self.appended_at = self.began_at
+        """When `begin` and `append` were last called."""
+        self._input: Mapping[str, Any] | None = None
         self._weights: Mapping[str, Any] | None = None
         self._has_rows_to_retry = False
         self._was_begun_by_a_release = False
@@ -121,9 +127,15 @@ class Ledger:
         if self._provenance:
             self._weights = self._provenance.weights()
 
+    def note_input(self, source: RowSource) -> None:
+        """Have the next answer's line say where the rows came from."""
+        if self._stamp.kind == ANSWER_KIND:
+            self._input = describe_input(source, self.path)
+
     def begin(self) -> None:
         """Repair a torn last line, and take out the rows that are to run again."""
         self._is_unused = False
+        self.began_at = time.monotonic()
         with writing(self.path):
             end = self._whole_lines_end
             os.ftruncate(self._fd, end)
@@ -156,6 +168,9 @@ class Ledger:
         """Add a row's line, whole or not at all. The weights are added to its `provenance`, if it has one."""
         if provenance is not None:
             fields = {**fields, "provenance": {**provenance, "weights": self._weights}}
+            if self._input:
+                fields["provenance"]["input"], self._input = self._input, None
+        self.appended_at = time.monotonic()
         data = format_line(self._stamp, row, fields, failure)
         with writing(self.path):
             end = os.lseek(self._fd, 0, os.SEEK_END)
@@ -324,33 +339,68 @@ class Remainder:
     rows: Iterator[Row] | None
     """The unfinished rows, or None if there are none."""
     total: int | None
-    """All rows, finished or not. None if the input can be read only once."""
+    """Those and the finished ones. None if the input can be read only once."""
     summary: Summary
     """The totals of earlier runs, for this one to add to."""
 
 
 @contextmanager
-def resume(source: RowSource, ledger: Ledger) -> Iterator[Remainder]:
-    """Hold the ledger open for a run, and time the run. Refuses an input whose finished rows have changed."""
+def resume(source: RowSource, ledger: Ledger, sample: int | None = None) -> Iterator[Remainder]:
+    """Hold the ledger open for a run, and time the run. Refuses an input whose finished rows have changed.
+
+    With `sample`, the run is of that many rows, and the summary projects the whole job from them.
+    """
+    if sample is not None and not source.repeatable:
+        raise OptionError("sample spreads its rows over the whole input, so give a list and not an iterator")
     started = time.monotonic()
     with ledger:
         finished = len(ledger.finished)
         summary = Summary(
             rows=finished, resumed=finished, errors=ledger.errors.copy(), cut_short=ledger.cut_short
         )
-        total = None
+        total = job_rows = None
         if source.repeatable:  # this pass also finds a changed row before anything is written
-            total = finished + sum(1 for _ in ledger.pending(source))
-            rows = ledger.pending(source) if total > finished else None
+            total = job_rows = finished + sum(1 for _ in ledger.pending(source))
+            chosen = None if sample is None else _spread(sample, job_rows)
+            if chosen is not None:
+                total = finished + sum(1 for _ in _pending(source, ledger, chosen))
+            rows = _pending(source, ledger, chosen) if total > finished else None
         else:
             ledger.ordering.has_moved = finished > 0  # nothing can tell beforehand
             rows = _unless_empty(ledger.pending(source))
         if rows is not None:
             ledger.read_weights()
+            ledger.note_input(source)
         yield Remainder(rows, total, summary)
+        if sample is not None and job_rows is not None:
+            project(summary, job_rows, seconds=ledger.appended_at - ledger.began_at)
     source.check_unchanged()  # it may have been rewritten after its last row was read
     summary.without_media = source.without_media
     summary.seconds = time.monotonic() - started
+
+
+def _spread(count: int, total: int) -> set[int]:
+    """One index from each of `count` equal stretches, and always the same.
+
+    Even steps would not do: among documents of ten pages, they might meet only the covers.
+    """
+    count, draw = min(count, total), random.Random(0)
+    return {draw.randrange(total * part // count, total * (part + 1) // count) for part in range(count)}
+
+
+def _pending(source: RowSource, ledger: Ledger, chosen: set[int] | None) -> Iterator[Row]:
+    """The unfinished rows: all, or those at the chosen indices of the input."""
+    if chosen is None:
+        return ledger.pending(source)
+    ids = set()
+
+    def noting_ids() -> Iterator[Row]:
+        for index, row in enumerate(source):
+            if index in chosen:
+                ids.add(row.id)
+            yield row
+
+    return (row for row in ledger.pending(noting_ids()) if row.id in ids)
 
 
 def _unless_empty(rows: Iterator[Row]) -> Iterator[Row] | None:

@@ -4,7 +4,8 @@ A line's `provenance` may have these, and a line that lacks one is not checked f
 
     files      [{"path", "size", "digest", "stat"}, ...]   each path as the row spells it, if that is relative
     weights    {"digest", "stat"}
-    document   {"pages", "is_pdf"}                         of the file that the row is a page of
+    document   {"pages", "is_pdf"}                         of the file that the row has pages of
+    input      {"path", "options"}                         on a run's first answer only; for `mmproc report`
     backend, dtype, quantization                           for the user; a job may resume with others
 
 `digest` decides whether content has changed. `stat` only saves the reading: while it is the same, so is that.
@@ -15,15 +16,18 @@ from __future__ import annotations
 import os
 import posixpath
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from mmproc.batch.cells import to_json
 from mmproc.batch.output.records import Record
-from mmproc.batch.rows.fingerprints import PAGE_ID, readable_digest, settled_stat, stat_of
+from mmproc.batch.rows.fingerprints import PAGE_ID, WINDOW_ID, readable_digest, settled_stat, stat_of
 from mmproc.batch.rows.kinds import kind_of_name
 from mmproc.batch.rows.row import digest_of
+from mmproc.batch.rows.sources import RowSource
 from mmproc.batch.scratch import DiskDict
-from mmproc.media import MediaPolicy
+from mmproc.media import MediaPolicy, is_object_url
 
 PageCounts = DiskDict[tuple[int, bool, bool]]
 """What `rows.pages.Counted` gives, by id."""
@@ -63,28 +67,66 @@ class Provenance:
             if known is None or document["pages"] > known[0]:
                 count = document["pages"], document["is_pdf"], is_unchanged and document is not guess
                 self._page_counts.put(page["file"], count)
+        elif (window := WINDOW_ID.fullmatch(record.row.id)) and "duration" in record.fields:
+            key, length = (
+                f"{window['file']}#t",
+                (round(1000 * record.fields["duration"]), False, is_unchanged),
+            )
+            if is_unchanged or self._page_counts.get(key) is None:
+                self._page_counts.put(key, length)
+        elif document := record.provenance.get("document"):
+            self._page_counts.add(record.row.id, (document["pages"], document["is_pdf"], is_unchanged))
         elif is_unchanged:
             self._page_counts.add(record.row.id, (1, False, True))
 
     def changed_files(self, record: Record) -> Iterator[str]:
-        """The paths of a line's files that now hold something else. One that is gone is not among them."""
-        for file in record.provenance.get("files", ()):
-            path = os.path.join(self._base_dir, file["path"])
-            try:
-                status = os.stat(path)
-            except OSError:
-                continue
-            if stat_of(status) != file["stat"] and (
-                status.st_size != file["size"] or readable_digest(path) != file["digest"]
-            ):
-                yield os.path.normpath(path)
+        return changed_files(record, self._base_dir)
 
     def is_of_a_deleted_file(self, record: Record) -> bool:
-        """Whether a line's row stood for a file in a folder, or for one of its pages, and left with it."""
-        page = PAGE_ID.fullmatch(record.row.id)
-        name = page["file"] if page else record.row.id
+        """Whether a line's row stood for a file in a folder, or for a part of one, and left with it."""
+        part = PAGE_ID.fullmatch(record.row.id) or WINDOW_ID.fullmatch(record.row.id)
+        name = part["file"] if part else record.row.id
         return any(
             posixpath.normpath(file["path"]) == name
             and not os.path.exists(os.path.join(self._base_dir, file["path"]))
             for file in record.provenance.get("files", ())
         )
+
+
+def changed_files(record: Record, base_dir: str | Path) -> Iterator[str]:
+    """The paths of a line's files that now hold something else. One that is gone is not among them."""
+    for file in record.provenance.get("files", ()):
+        path = os.path.join(base_dir, file["path"])
+        try:
+            status = os.stat(path)
+        except OSError:
+            continue
+        if stat_of(status) != file["stat"] and (
+            status.st_size != file["size"] or readable_digest(path) != file["digest"]
+        ):
+            yield os.path.normpath(path)
+
+
+def describe_input(source: RowSource, output: Path) -> dict[str, Any] | None:
+    """The `input` of a line. A path starts from the output's folder, so that the two can move together."""
+    if source.location is None:
+        return None
+    options = {
+        name: value for name, value in asdict(source.options).items() if value not in (None, (), False)
+    }
+    if not isinstance(options.get("pages", ""), str):
+        options["pages"] = to_json(list(pages) if isinstance(pages := options["pages"], range) else pages)
+    if is_object_url(source.location):
+        return {"path": source.location, "options": options}
+    given = Path(source.location)
+    path = os.path.relpath(given.parent.resolve() / given.name, output.resolve().parent)
+    return {"path": path, "options": options}
+
+
+def recorded_input(record: Record, output: Path) -> tuple[str, dict[str, Any]] | None:
+    """The location of the job's input and its row options, if this line has them."""
+    if (recorded := record.provenance.get("input")) is None:
+        return None
+    path = recorded["path"]
+    location = path if is_object_url(path) else os.path.normpath(output.resolve().parent / path)
+    return location, recorded["options"]

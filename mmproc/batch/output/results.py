@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from mmproc.batch.cells import decode_schema, from_json, import_arrow, is_binary, leaf_types
 from mmproc.batch.output.records import ANSWER_KIND, Record, parse_line, read_records, sort_key
+from mmproc.batch.rows.fingerprints import PAGE_ID, WINDOW_ID
 from mmproc.batch.scratch import DiskDict
 from mmproc.errors import BatchError
 
@@ -25,8 +26,13 @@ _STANDARD_TYPES = {
     "error_code": "string",
     "error": "string",
 }
-_STANDARD, _KEPT, _OCCASIONAL, _PARSED = range(4)  # the groups of columns, from left to right
-_PREFIXES = {_KEPT: "input_", _OCCASIONAL: "row_", _PARSED: "parsed_"}  # for a name that is taken
+_STANDARD, _KEPT, _OCCASIONAL, _PARSED, _PART = range(5)  # the groups of columns, from left to right
+_PREFIXES = {
+    _KEPT: "input_",
+    _OCCASIONAL: "row_",
+    _PARSED: "parsed_",
+    _PART: "row_",
+}  # for a name that is taken
 _MOST_PARSED_COLUMNS = 256
 _BATCH_ROWS = 4096
 _BATCH_BYTES = 32 * 2**20  # kept cells may be pictures, and an Arrow array of bytes ends at 2 GiB
@@ -139,7 +145,9 @@ class Results:
             cells |= {_Column(_PARSED, name): Cell(value) for name, value in parsed.items()}
         elif parsed is not None:
             cells[_Column(_PARSED, "parsed")] = Cell(parsed)
-        return cells
+        return cells | {
+            _Column(_PART, name): Cell(value) for name, value in _part_values(record.row.id).items()
+        }
 
 
 def _first_choice(record: Record) -> Mapping[str, Any]:
@@ -174,6 +182,15 @@ def _occasional_values(record: Record) -> dict[str, Any]:
         "changes": completion.get("changes"),
     }
     return {name: value for name, value in values.items() if value is not None}
+
+
+def _part_values(row_id: str) -> dict[str, Any]:
+    """Which part of which file a row is, if it is a page or a window."""
+    if page := PAGE_ID.fullmatch(row_id):
+        return {"file": page["file"], "page": int(page["number"])}
+    if window := WINDOW_ID.fullmatch(row_id):
+        return {"file": window["file"], "start": float(window["start"]), "end": float(window["end"])}
+    return {}
 
 
 def _count_parsed(columns: Iterable[_Column]) -> int:

@@ -25,6 +25,9 @@ _FINE_TICK = 20 * 10**6  # twice the 10 ms of a kernel at 100 Hz
 _COARSE_TICK = 2 * 10**9  # where times are whole seconds; FAT's are even ones
 
 PAGE_ID = re.compile(r"(?P<file>.*)#page=(?P<number>[0-9]{1,6})", re.DOTALL)
+WINDOW_ID = re.compile(
+    r"(?P<file>.*)#t=(?P<start>[0-9]{1,9}(\.[0-9]+)?),(?P<end>[0-9]{1,9}(\.[0-9]+)?)", re.DOTALL
+)
 
 
 def describe_files(messages: Any, policy: MediaPolicy, limits: Limits) -> list[dict[str, Any]]:

@@ -26,6 +26,7 @@ from mmproc.batch.rows.sources import RowSource
 from mmproc.batch.rows.tables.memory import memory_table
 from mmproc.batch.rows.tables.records import records_table
 from mmproc.batch.rows.tables.rows import TableRows
+from mmproc.batch.rows.windows import WindowCutter
 from mmproc.batch.scratch import scratch_file
 from mmproc.errors import BatchError, OptionError, located
 from mmproc.media import DecodeOptions, MediaPolicy, is_object_url
@@ -60,9 +61,24 @@ def open_rows(
 
         decoding = DecodeOptions(allow_damaged=job.processor.get("allow_damaged", False))
         policy = job.media_policy(source.base_dir)
-        pager = Pager(options, policy, job.limits, decoding, job.row_timeout, counted)
-        stack.enter_context(closing(pager))
-        yield replace(source, read=lambda: pager.rows(source.read(), is_table))
+        settings = options, policy, job.limits, decoding, job.row_timeout, counted
+        pager = stack.enter_context(closing(Pager(*settings)))
+        cutter = None if options.every is None else stack.enter_context(closing(WindowCutter(*settings)))
+
+        def read() -> Iterator[RawRow]:
+            pages = pager.rows(source.read(), is_table)
+            return pages if cutter is None else cutter.rows(pages)
+
+        yield replace(source, read=read, location=_location(rows))
+
+
+def _location(rows: Rows) -> str | None:
+    if not isinstance(rows, str | os.PathLike) or os.fspath(rows) in ("-", "/dev/stdin"):
+        return None
+    if is_object_url(os.fspath(rows)):
+        return printable(os.fspath(rows))
+    path = Path(rows).expanduser()
+    return None if path.is_fifo() else str(path.absolute())
 
 
 def _from_memory(rows: Any, options: RowOptions) -> tuple[RowSource, bool]:

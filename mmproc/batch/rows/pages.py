@@ -1,4 +1,4 @@
-"""Turns a row whose image is a PDF or a multi-page TIFF into a row for each page."""
+"""Turns a row whose image is a PDF or a multi-page TIFF into a row for each page, or one for all."""
 
 from __future__ import annotations
 
@@ -29,11 +29,11 @@ from mmproc.worker import Worker
 
 Counted = Callable[[str], tuple[int, bool, bool] | None]
 """Given the id of a file that an earlier run worked on: its count of pages, whether it is a PDF, and whether
-it is known not to have changed."""
+it is known not to have changed. For `ID#t`, the count is of a recording's milliseconds."""
 
 _PAGED_KINDS = ("pdf", "tiff")
 _PDF_IN_URL = re.compile(r"(?<![a-z0-9])pdfs?(?![a-z0-9])", re.IGNORECASE)  # /pdf/2409.12191, ?format=pdf
-_MOST_BYTES_TO_COPY = 2**18  # a longer file in memory is shared by its pages' rows
+MOST_BYTES_TO_COPY = 2**18  # a longer file in memory is shared by its pages' rows
 
 
 class _Document(NamedTuple):
@@ -88,7 +88,12 @@ class Pager:
             fields = raw.value if isinstance(raw.value, Mapping) and not raw.failure else {}
             if fields.get("document") is not None:
                 self._unused.clear()
-                yield raw._replace(value=self._options.with_document_defaults(fields))
+                raw = raw._replace(value=self._options.with_document_defaults(fields))
+                yield from (
+                    self._of_document(str(number), raw, archived_names)
+                    if self._options.per == "page"
+                    else [raw]
+                )
                 continue
             source = _lone_image(fields)
             document = _PICTURE if source is None else self._document(str(number), raw, source)
@@ -97,8 +102,17 @@ class Pager:
                 yield raw._replace(failure=document)
             elif document.pages == 1 and not (document.is_pdf and (is_table or self._expects_documents)):
                 yield raw
+            elif not (indices := choose_pages(self._options.pages, document.pages, clip=True)):
+                yield raw._replace(failure=_no_pages(document))
+            elif self._options.per == "file":
+                pages = ",".join(str(index + 1) for index in indices)
+                yield raw._replace(value={**self._as_document(fields, source, document), "pages": pages})
             else:
-                yield from self._split(raw, _file_id(raw, archived_names), source, document, is_table)
+                whole = raw._replace(value=self._as_document(fields, source, document))
+                for index, row in zip(
+                    indices, self._split(whole, file_id(raw, archived_names), indices), strict=True
+                ):
+                    yield row._replace(page=Page(raw, index + 1, document.is_pdf, is_table))
         self.close()
         self._has_seen_all = True
         if self._unused:
@@ -152,24 +166,34 @@ class Pager:
             with opened.open() as file:
                 return kind_of_content(file.read(HEAD_BYTES)) in _PAGED_KINDS
 
-    def _split(
-        self, raw: RawRow, file_id: str, source: Any, document: _Document, is_table: bool
-    ) -> Iterator[RawRow]:
-        indices = choose_pages(self._options.pages, document.pages, clip=True)
+    def _as_document(self, fields: Mapping[str, Any], source: Any, document: _Document) -> dict[str, Any]:
+        """The fields of a row, with its image as its `document`."""
+        others = {name: cell for name, cell in fields.items() if name != _image_field(fields)}
+        dpi = {"dpi": self._options.dpi} if document.is_pdf and self._options.dpi is not None else {}
+        return {**others, "document": source, **dpi}
+
+    def _of_document(self, key: str, raw: RawRow, archived_names: DiskDict[bool]) -> Iterable[RawRow]:
+        """A row for each page of a row's own `document`, which only `--per page` asks for."""
+        source = _file_in(raw.value["document"])
+        document = _PICTURE if source is None else self._document(key, raw, source)
+        if isinstance(document, Failure) or document == _PICTURE:
+            return [raw]
+        pages = raw.value.get("pages")
+        try:
+            indices = choose_pages(pages, document.pages, clip=pages == self._options.pages)
+        except OptionError as error:
+            return [raw._replace(failure=Failure.of(error))]
         if not indices:
-            cause = f"the file has {document.pages} page(s), and --pages names none of them"
-            yield raw._replace(failure=Failure("invalid_request", cause))
-        shared = {
-            name: cell for name, cell in raw.value.items() if name not in (_image_field(raw.value), "id")
-        }
-        shared["document"], content = self._shared(source)
-        if document.is_pdf and self._options.dpi is not None:
-            shared["dpi"] = self._options.dpi
+            return [raw._replace(failure=_no_pages(document))]
+        whole = raw._replace(value={**raw.value, "document": source}, table_row=None)
+        return self._split(whole, file_id(raw, archived_names), indices)
+
+    def _split(self, whole: RawRow, name: str, indices: list[int]) -> Iterator[RawRow]:
+        shared = {field: cell for field, cell in whole.value.items() if field != "id"}
+        shared["document"], content = self._shared(shared["document"])
         for number in (index + 1 for index in indices):
-            value = {**shared, "custom_id": f"{file_id}#page={number}", "pages": str(number)}
-            yield raw._replace(
-                value=value, document=content, page=Page(raw, number, document.is_pdf, is_table)
-            )
+            value = {**shared, "custom_id": f"{name}#page={number}", "pages": str(number)}
+            yield whole._replace(value=value, document=content)
 
     def _shared(self, source: Any) -> tuple[Any, bytes | None]:
         """What a page's row names as its document, and the file's bytes if that is only their hash.
@@ -178,17 +202,23 @@ class Pager:
         """
         if isinstance(source, io.BytesIO):
             source = source.getvalue()
-        elif isinstance(source, str) and len(source) > _MOST_BYTES_TO_COPY:  # a data URL
+        elif isinstance(source, str) and len(source) > MOST_BYTES_TO_COPY:  # a data URL
             with self._open(source) as opened:
                 assert isinstance(opened, Encoded)
                 source = opened.read()
-        if isinstance(source, bytes) and len(source) > _MOST_BYTES_TO_COPY:
+        if isinstance(source, bytes) and len(source) > MOST_BYTES_TO_COPY:
             return blake3(source).hexdigest(), source
         return source, None
 
 
-def _file_id(raw: RawRow, archived_names: DiskDict[bool]) -> str:
-    """What its pages' ids start with: `b.zip#report.pdf`, if an earlier archive had a `report.pdf`."""
+def _no_pages(document: _Document) -> Failure:
+    return Failure(
+        "invalid_request", f"the file has {document.pages} page(s), and --pages names none of them"
+    )
+
+
+def file_id(raw: RawRow, archived_names: DiskDict[bool]) -> str:
+    """What its parts' ids start with: `b.zip#report.pdf`, if an earlier archive had a `report.pdf`."""
     if name := own_id(raw.value):
         return name
     return raw.spare_id if raw.spare_id and not archived_names.add(raw.default_id, True) else raw.default_id
@@ -200,7 +230,10 @@ def _image_field(fields: Mapping[str, Any]) -> str:
 
 def _lone_image(fields: Mapping[str, Any]) -> Any:
     """The file that is a row's image, or the only one of its images. None for pixels."""
-    source = fields.get(_image_field(fields))
+    return _file_in(fields.get(_image_field(fields)))
+
+
+def _file_in(source: Any) -> Any:
     if isinstance(source, list | tuple) and len(source) == 1:
         (source,) = source
     source = file_source(source)

@@ -51,12 +51,14 @@ class RawRow(NamedTuple):
     spare_id: str | None = None
     """Stands in for `default_id` if another file of the input has taken that."""
     document: bytes | None = None
-    """A long file that its pages share. The value has only its hash."""
+    """A long file that its pages or windows share. The value has only its hash."""
     file: InputFile | None = None
     """The file that it was read from, if its relative paths start beside that."""
     table_row: tuple[Any, Any] | None = None
     """The `TableRows` and the `TableRow` that it was made of."""
     page: Page | None = None
+    duration: float | None = None
+    """The seconds of the whole recording, if the row is a window of one."""
 
 
 class Page(NamedTuple):

@@ -29,6 +29,8 @@ class RowOptions:
     keep: tuple[str, ...] = ()
     pages: Any = None
     dpi: float | None = None
+    per: str | None = None
+    every: float | None = None
     allow_text_only: bool = False
     plain_files: bool = False
     sheet: str | None = None
@@ -42,7 +44,7 @@ class RowOptions:
         for name, value in given.items():
             if name in ("allow_text_only", "plain_files"):
                 checks.flag(name, value)
-            elif name not in ("keep", "pages", "dpi") and not isinstance(value, str):
+            elif name not in ("keep", "pages", "dpi", "every") and not isinstance(value, str):
                 raise checks.refusal(name, "a string", value)
         if "prompt" in given and "prompt_template" in given:
             raise OptionError("give a prompt (--prompt) or a template (--prompt-template), not both")
@@ -50,6 +52,14 @@ class RowOptions:
             given["keep"] = _column_names(given["keep"])
         if "dpi" in given:
             given["dpi"] = float(checks.positive("dpi", given["dpi"]))
+        if "per" in given:
+            checks.choice("per", given["per"], allowed=("page", "file"))
+        if "every" in given:
+            given["every"] = float(checks.positive("every", given["every"]))
+            if given["every"] < 0.001:
+                raise checks.refusal("every", "at least 0.001 seconds", given["every"])
+            if given.get("per") == "file":
+                raise OptionError("--every cuts a file into several rows, which contradicts --per file")
         choose_pages(given.get("pages"), 1, clip=True)  # refuses a malformed one
         return cls(**given)
 

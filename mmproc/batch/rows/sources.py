@@ -34,6 +34,8 @@ class RowSource:
     """Those that the rows are read from, not those that they name."""
     pattern: str | None = None
     """What found those files in `base_dir`, if they are local and were not named."""
+    location: str | None = None
+    """The path, pattern or URL that it was opened with. None for rows in memory or on a pipe."""
     without_media: int = 0
     """How many rows were let through with empty media fields, once it has been read to the end."""
 
@@ -51,7 +53,8 @@ class RowSource:
             row_id, duplicate = ids.claim(raw)
             if duplicate and not isinstance(payload, Failure):
                 payload = duplicate
-            urls, origin = media_urls(value), (raw, self.options)
+            urls = media_urls(value) if raw.duration is None else []  # one download serves all windows
+            origin = raw, self.options
             yield Row(row_id, raw.line, digest, payload, (position,), carried, urls, origin, raw.document)
         self.without_media = without_media
 
@@ -140,7 +143,7 @@ def _contents(raw: RawRow, value: Any, sent: Any) -> tuple[str, bytes | Failure,
 
 
 def _carried(raw: RawRow) -> dict[str, Any]:
-    carried = {}
+    carried: dict[str, Any] = {} if raw.duration is None else {"duration": raw.duration}
     if raw.kept:
         carried["kept"] = to_json(raw.kept)
         if schema := raw.kept_schema or infer_schema(raw.kept):
