@@ -160,12 +160,13 @@ KeyT = TypeVar("KeyT", bound=Hashable)
 
 
 def share_rows(
-    drafters: Mapping[KeyT, Drafter], num_rows: int, most_rows: int, fixed_cost: float
+    drafters: Mapping[KeyT, Drafter], num_rows: int, most_rows: int, fixed_cost: float, least_gain: float = 0
 ) -> dict[KeyT, list[int]]:
     """The drafts with which a step of `num_rows` tokens is expected to write the most tokens for its time.
 
     A step takes as long as its rows and `fixed_cost` more, and a guess pays if its chance is above the step's
     tokens for each such row. With a fixed cost of 8, that is 1 / 9 for one sequence, and 24 / 32 for 24.
+    There are none unless they promise a share of `least_gain` more tokens.
     """
     room, tokens, cost = most_rows - num_rows, float(num_rows), fixed_cost + num_rows
     if room <= 0:
@@ -181,4 +182,4 @@ def share_rows(
         drafts.setdefault(key, []).append(token_id)
         tokens += chance
         cost += 1
-    return drafts
+    return drafts if tokens > num_rows * (1 + least_gain) else {}
