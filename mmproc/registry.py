@@ -36,6 +36,8 @@ class Family(NamedTuple):
     vllm: Vllm | None = None
     fastdeploy: str | None = None
     """The `model_type` by which FastDeploy knows it."""
+    recipe: str | None = None
+    """How it reads a page, by a name in the table's `RECIPES`. With None it gets the plain prompt."""
 
 
 class Auto(NamedTuple):
@@ -85,6 +87,12 @@ def built_in_families() -> Mapping[str, Family]:
     """The table's rows, by family name."""
     families: Mapping[str, Family] = import_module(_TABLE).FAMILIES
     return families
+
+
+def built_in_recipes() -> Mapping[str, str]:
+    """For each recipe's name, its family's folder and its name in recipe.py there: "folder.NAME"."""
+    recipes: Mapping[str, str] = import_module(_TABLE).RECIPES
+    return recipes
 
 
 def other_type(name: str) -> OtherType:

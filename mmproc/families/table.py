@@ -54,6 +54,7 @@ _LIGHTON = Family(
     "LightOnEncoding",
     "PixtralAdapter",
     Auto("LightOnOcrProcessor", {"PixtralImageProcessor": "padded"}),
+    recipe="lighton-ocr",
 )
 _QWEN2_WRITERS = {"Qwen2VLImageProcessor": "merged_patches", "Qwen2VLVideoProcessor": "merged_patches"}
 _QWEN3 = Family(
@@ -78,6 +79,7 @@ FAMILIES: Mapping[str, Family] = {
         "DeepseekEncoding",
         "DeepseekAdapter",
         Auto("DeepseekOcr2Processor", {"DeepseekOcr2ImageProcessor": "stacked"}),
+        recipe="deepseek-ocr",
     ),
     "ernie4_5_moe_vl": Family(
         "ernie", "MakersImageProcessor", "MakersEncoding", "MakersAdapter", fastdeploy="ernie4_5_vl"
@@ -128,7 +130,7 @@ FAMILIES: Mapping[str, Family] = {
     "glm4v:Glm46VProcessor": _GLM46._replace(vllm=Vllm("Glm4v")),
     "glm4v_moe": _GLM41._replace(vllm=Vllm("Glm4vMoe")),
     "glm4v_moe:Glm46VProcessor": _GLM46._replace(vllm=Vllm("Glm4vMoe")),
-    "glm_ocr": _GLM46._replace(vllm=Vllm("GlmOcr")),
+    "glm_ocr": _GLM46._replace(vllm=Vllm("GlmOcr"), recipe="glm-ocr"),
     "idefics3": Family(
         "smolvlm",
         "Idefics3ImageProcessor",
@@ -136,6 +138,7 @@ FAMILIES: Mapping[str, Family] = {
         "SmolVlmAdapter",
         Auto("Idefics3Processor", {"Idefics3ImageProcessor": "masked_tiles"}),
         Vllm("Idefics3"),
+        recipe="granite-docling",
     ),
     "internvl": Family(
         "internvl",
@@ -204,6 +207,7 @@ FAMILIES: Mapping[str, Family] = {
         "PaddleOcrAdapter",
         Auto("PaddleOCRVLProcessor", {"PaddleOCRVLImageProcessor": "patches"}),
         Vllm("PaddleOCRVL"),
+        recipe="paddleocr-vl",
     ),
     "qianfan_ocr": Family("internvl", "QianfanImageProcessor", "QianfanEncoding"),
     "qwen2_5_vl": Family(
@@ -240,6 +244,17 @@ FAMILIES: Mapping[str, Family] = {
         Vllm("SmolVLM", video_as_image=True),
     ),
     "vipllava": _LLAVA._replace(model=None),
+}
+
+# How models read a page for `mmproc convert`. A value is a folder, and a name in its recipe.py.
+RECIPES: Mapping[str, str] = {
+    "deepseek-ocr": "deepseek.RECIPE",
+    "glm-ocr": "glm.RECIPE",
+    "granite-docling": "smolvlm.RECIPE",
+    "lighton-ocr": "pixtral.RECIPE",
+    "mineru": "qwen2.MINERU",
+    "olmocr": "qwen2.OLMOCR",
+    "paddleocr-vl": "paddleocr.RECIPE",
 }
 
 # Models with no family. A key is a `model_type`, or else the architecture of a maker's layout that has the
