@@ -27,6 +27,7 @@ from mmproc.protocols.config.generation_config import GenerationConfig
 from mmproc.protocols.config.settings import RequestSettings, num_sequences
 
 _TRIES_ALONE = 3
+_OVERLAP_GAIN = 0.15  # a guess at the host's share of a decode step: half a millisecond beside three
 _STEPS_QUEUED = 4  # prompts may be mostly cached, so their lengths overstate the work that they hold
 
 
@@ -58,6 +59,7 @@ class PagedBackend(ModelBackend[EngineRequest]):
         capacity = self.runner.capacity
         self.scheduler = Scheduler(capacity)
         self._budget = StepBudget(self.runner.max_tokens, self.runner.max_seqs)
+        self._ahead: StepPlan | None = None  # the step that the device has already been given
         self._has_new_requests = False
         self._device_fault: str | None = None
         self.max_model_len = min(context_length, capacity.num_pages * capacity.page_size)
@@ -101,14 +103,14 @@ class PagedBackend(ModelBackend[EngineRequest]):
             self.clear_caches()
         self._has_new_requests = False
 
-        plan = self.scheduler.plan(self._budget.max_tokens, self._budget.max_seqs)
+        plan, ahead = self._plan()
         if not plan.chunks:
             return []
-        self._add_drafts(plan)
         try:
-            result = self.runner.run(plan)
+            result = self.runner.run(plan, ahead)
         except Exception as error:
             return self._recover(plan, error)
+        self._ahead = ahead
         self.scheduler.commit(plan)
         self._budget.record_success()
         choices = iter(result.choices)
@@ -117,15 +119,30 @@ class PagedBackend(ModelBackend[EngineRequest]):
             self._check_drafts(plan, result, outputs)
         return [output for output in outputs.values() if output]
 
-    def _add_drafts(self, plan: StepPlan) -> None:
+    def _plan(self) -> tuple[StepPlan, StepPlan | None]:
+        """This step, and the next if it can be launched ahead, to run while the host records this one.
+
+        A draft needs the last token on the host, so a step has either drafts or a step ahead. One that was
+        itself launched ahead is too late for its drafts, and makes way for the next to have some.
+        """
+        scheduler, budget, has_graphs = self.scheduler, self._budget, self.runner.graphs is not None
+        launched, self._ahead = self._ahead, None
+        plan = scheduler.take_up(launched) if launched else StepPlan()
+        if not plan.chunks:
+            plan = scheduler.plan(budget.max_tokens, budget.max_seqs)
+        drafts = self._guess(plan, least_gain=_OVERLAP_GAIN if has_graphs else 0.0)
+        if plan.rows_ahead is None:
+            scheduler.add_drafts(plan, drafts)
+        return plan, scheduler.plan_ahead(plan, budget.max_seqs) if has_graphs and not drafts else None
+
+    def _guess(self, plan: StepPlan, least_gain: float) -> dict[EngineRequest, list[int]]:
         drafters = {
             request: request.drafter
             for request, sequence, start, _ in plan.chunks
             if request.drafter and start == sequence.length - 1 >= request.prompt.length
         }
         most_rows = min(self.runner.most_decode_rows, self._budget.max_tokens)
-        drafts = share_rows(drafters, plan.num_tokens, most_rows, self.runner.fixed_cost)
-        self.scheduler.add_drafts(plan, drafts)
+        return share_rows(drafters, plan.num_tokens, most_rows, self.runner.fixed_cost, least_gain)
 
     def _check_drafts(
         self, plan: StepPlan, result: RunResult, outputs: dict[EngineRequest, StepOutput | None]
@@ -226,7 +243,7 @@ class PagedBackend(ModelBackend[EngineRequest]):
     def reset(self) -> None:
         scheduler = Scheduler(self.runner.capacity)
         scheduler.preemptions = self.scheduler.preemptions
-        self.scheduler = scheduler
+        self.scheduler, self._ahead = scheduler, None
         self.runner.vision.reset()
 
     def close(self) -> None:

@@ -52,7 +52,7 @@ class ModelAdapter:
         self.num_layers: int = config.num_hidden_layers
         self.num_heads: int = config.num_attention_heads
         self.num_kv_heads, self.head_dim = self.kv_shape(self.num_layers - 1)
-        """The shape for which the device's fast attention is checked and used."""
+        """The shape of every layer, unless a family's `layer_spec` says otherwise."""
 
     @classmethod
     def load(cls, checkpoint: Checkpoint, dtype: torch.dtype) -> Any:

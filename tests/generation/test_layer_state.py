@@ -199,14 +199,13 @@ def test_a_fast_kernel_gets_only_the_layers_that_it_can_serve(monkeypatch):
         batches.append((batch.window, batch.reach, keys.shape[2:]))
         return portable_kernel(query, keys, values, batch, scale)
 
-    monkeypatch.setattr(runner, "install_fast_paths", lambda *_: (AttentionPath("fast", causal_only, 16), []))
+    fast = AttentionPath("fast", causal_only, 16, shapes=frozenset({(2, 16)}))
+    monkeypatch.setattr(runner, "install_fast_paths", lambda *_: (fast, []))
     for name in (TWO_WAY, "gemma3"):
         engine, inputs = new_engine(name), stills(name)[1]
-        adapter = engine._backend.adapter
         expected = reference_tokens(tiny_checkpoint(name), inputs, max_new_tokens=4, do_sample=False)
         assert answer(engine, inputs, max_new_tokens=4, do_sample=False).token_ids == expected
-        assert set(batches) == {(None, None, (adapter.num_kv_heads, adapter.head_dim))}
-        assert engine._backend.runner.memory.plain_kv is None  # so no CUDA graph is captured
+        assert set(batches) == {(None, None, (2, 16))}
         batches.clear()
 
 

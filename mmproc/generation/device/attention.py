@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
@@ -11,6 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
+
+from mmproc.inputs import Ints
+from mmproc.models import upload
 
 _GATHER_TOKENS = 1 << 16  # bounds the copy of the KV that the portable path makes
 
@@ -43,11 +46,28 @@ class PagedBatch:
     """A token attends to this many tokens, itself the last."""
     reach: Tensor | None = None
     """(2, T): how many tokens before it each token attends to whatever the window, and how many after it."""
+    on_host: tuple[Ints, Ints] | None = None
+    """`starts` and `lengths` again, which spares the portable path a wait for the device."""
+
+    def without_window(self) -> PagedBatch:
+        """The same attention for a kernel that knows no window, if each sequence brings one token.
+
+        The pool is seen as pages of one token, and a sequence as only the tokens in its window. Nothing is
+        copied but the table, and nothing is read on the host, so a CUDA graph can replay it.
+        """
+        assert self.window and self.max_queries == 1 and self.reach is None
+        size = self.kv.shape[3]
+        lengths = self.lengths.clamp(max=self.window)
+        in_view = torch.arange(min(self.window, self.pages.shape[1] * size), device=self.kv.device)
+        offsets = (self.lengths - lengths)[:, None] + in_view
+        slots = self.pages.gather(1, offsets // size) * size + offsets % size
+        kv = self.kv.flatten(2, 3).unsqueeze(3)
+        return replace(self, kv=kv, lengths=lengths, pages=slots.int(), window=None, on_host=None)
 
     @cached_property
     def reads(self) -> list[_Reads]:
         """For the portable path: each chunk alone, and one-token sequences in groups of like length."""
-        starts, lengths = self.starts.tolist(), self.lengths.tolist()
+        starts, lengths = (each.tolist() for each in self.on_host or (self.starts, self.lengths))
         counts = [stop - start for start, stop in pairwise(starts)]
         longest_first = sorted(range(len(lengths)), key=lambda index: -lengths[index])
         groups = [[index] for index in longest_first if counts[index] > 1]
@@ -56,11 +76,12 @@ class PagedBatch:
 
     def _read(self, group: list[int], queries: int, longest: int) -> _Reads:
         size, device = self.kv.shape[3], self.kv.device
-        lengths = self.lengths[group].long()[:, None]
+        members = upload(group, device)
+        lengths = self.lengths[members].long()[:, None]
         key_offsets, offsets = torch.arange(longest, device=device), torch.arange(queries, device=device)
         written = torch.minimum(key_offsets, lengths - 1)  # other slots may hold NaN, which no mask can hide
-        slots = self.pages[group].long().gather(1, written // size) * size + written % size
-        rows = (self.starts[group].long()[:, None] + offsets).flatten()
+        slots = self.pages[members].long().gather(1, written // size) * size + written % size
+        rows = (self.starts[members].long()[:, None] + offsets).flatten()
         if queries == longest and self.window is None and self.reach is None:
             return _Reads(rows, slots, None)
         ahead = key_offsets - (lengths - queries + offsets)[..., None]  # of each key from each query

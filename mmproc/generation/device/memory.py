@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mmproc.generation.device.attention import Kernel, PagedBatch, portable_kernel
+from mmproc.generation.device.attention import PagedBatch, portable_kernel
 from mmproc.generation.device.packing import PackedStep, PackedTokens
 from mmproc.generation.device.recurrent import LayerState, StateCache, state_batches
+from mmproc.generation.device.startup_checks import AttentionPath
 from mmproc.generation.device.step import LayerKv, Step
 from mmproc.generation.scheduling.capacity import Capacity, states_needed, window_pages_needed
 from mmproc.generation.scheduling.plan import StepPlan
@@ -75,15 +76,15 @@ def _sample_states(adapter: ModelAdapter, layer: RecurrentLayer) -> dict[str, Te
 class DecoderMemory:
     """Pages of keys and values, and slots of recurrent state.
 
-    Each pool has one more than the scheduler gives out: a page for padding to write to, and a slot of zeros
-    for a new sequence to read.
+    The last page or slot of each pool is never given out, and is for padding to write to. The slot before it
+    holds zeros, for a new sequence to read.
     """
 
     def __init__(
-        self, adapter: ModelAdapter, layout: MemoryLayout, capacity: Capacity, kernel: Kernel
+        self, adapter: ModelAdapter, layout: MemoryLayout, capacity: Capacity, attention: AttentionPath
     ) -> None:
-        self.capacity = capacity
-        self._adapter, self._layout, self._kernel = adapter, layout, kernel
+        self.layout, self.capacity, self.attention = layout, capacity, attention
+        self._adapter = adapter
         self.kv: dict[KvShape, Tensor] = {}
         """Each is (layers, 2, pages, page size, KV heads, head size)."""
         for shape, layers in layout.layer_counts.items():
@@ -96,15 +97,9 @@ class DecoderMemory:
         }
 
     def _slots(self, state: Tensor) -> Tensor:
-        slots = state.new_empty(self.capacity.num_states + 1, *state.shape)
-        slots[-1] = 0
+        slots = state.new_empty(self.capacity.num_states + 2, *state.shape)
+        slots[-2] = 0
         return slots
-
-    @property
-    def plain_kv(self) -> Tensor | None:
-        """The one KV tensor, if every layer is causal attention to all tokens with its own KV in it."""
-        plain = AttentionLayer(self._adapter.num_kv_heads, self._adapter.head_dim)
-        return next(iter(self.kv.values())) if set(self._adapter.layer_specs) == {plain} else None
 
     def free(self) -> None:
         self.kv.clear()
@@ -118,7 +113,7 @@ class DecoderMemory:
 
     def step(self, packed: PackedStep, tokens: PackedTokens[Tensor]) -> Step:
         """Every layer's part of a step. `tokens` are `packed.tokens` on the device."""
-        layout, device = self._layout, self._adapter.device
+        layout, device = self.layout, self._adapter.device
         step = Step({}, token_extras=self._adapter.token_extras)
         skips_tokens = bool(layout.tail) and packed.max_queries > 1
         if skips_tokens:
@@ -140,7 +135,7 @@ class DecoderMemory:
     def _batch(
         self, spec: AttentionLayer, shape: KvShape, packed: PackedStep, tokens: PackedTokens[Tensor]
     ) -> PagedBatch:
-        adapter, device = self._adapter, self._adapter.device
+        device = self._adapter.device
         slots, lengths, pages = tokens.slots, packed.lengths, packed.pages
         window = reach = None
         if spec.window and packed.windows:
@@ -150,11 +145,10 @@ class DecoderMemory:
         if spec.two_way and packed.reach.any():
             behind, ahead = packed.reach
             reach = upload([behind if spec.two_way == "whole" else np.zeros_like(behind), ahead], device)
-        has_checked_shape = (spec.kv_heads, spec.head_size) == (adapter.num_kv_heads, adapter.head_dim)
-        is_plain = has_checked_shape and window is None and reach is None
-        return PagedBatch(
+        is_fast = self.attention.serves(spec) and reach is None and (not window or packed.max_queries == 1)
+        batch = PagedBatch(
             kv=self.kv[shape],
-            kernel=self._kernel if is_plain else portable_kernel,
+            kernel=self.attention.kernel if is_fast else portable_kernel,
             slots=slots,
             starts=upload(packed.starts, device, "int32"),
             lengths=upload(lengths, device, "int32"),
@@ -162,7 +156,9 @@ class DecoderMemory:
             max_queries=packed.max_queries,
             window=window,
             reach=reach,
+            on_host=(packed.starts, lengths),
         )
+        return batch.without_window() if is_fast and window else batch
 
 
 _WIDEST_REQUEST = 16  # a request with this many sequences is served however small `max_num_seqs` is

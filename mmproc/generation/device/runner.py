@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -13,7 +14,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from mmproc.errors import GenerationError
 from mmproc.generation.decoding.sequence import Choice, TokenSequence
 from mmproc.generation.device.accelerate import install_fast_paths
-from mmproc.generation.device.attention import portable_kernel
 from mmproc.generation.device.cpu.products import FEW_ROWS
 from mmproc.generation.device.devices import free_memory, is_out_of_memory
 from mmproc.generation.device.graphs import DecodeGraphs
@@ -34,6 +34,7 @@ from mmproc.models.tensors import upload
 
 # Not cuDNN's, which plans anew for each shape, and every step has another.
 _ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_GRAPH_PATHS = ("cuda_graphs", "overlapped_steps")
 _VISION_ITEMS = 1024  # or small items that never come again would grow the cache all through a long job
 # What a step costs before its first row, mostly to read the weights, as a number of rows.
 _CPU_ROWS_PER_WEIGHT_BYTE = 2
@@ -65,6 +66,7 @@ class Runner:
         self.max_seqs = options.max_num_seqs or defaults.max_seqs
         self.max_tokens = options.max_step_tokens or defaults.max_step_tokens
         self.graphs: DecodeGraphs | None = None
+        self._hidden_ahead: Tensor | None = None  # of the step that was last launched ahead
         self._threads = ThreadBudget()
 
         with ExitStack() as undo, self._inference():
@@ -107,20 +109,20 @@ class Runner:
                 requantize(self.adapter.model)
                 if self.graphs and self.watch.has_new_layout():  # a graph holds addresses and kernels
                     self.graphs = None
-                    self.accelerations.remove("cuda_graphs")
+                    self.accelerations = [name for name in self.accelerations if name not in _GRAPH_PATHS]
                     with WeightWatch(self.adapter.model).in_eval_mode():
                         self._capture()
         self.watch = WeightWatch(self.adapter.model)
 
     def close(self) -> None:
         """Free the device's memory, and give the model back as it was."""
-        self.graphs = self.watch = None
+        self.graphs = self.watch = self._hidden_ahead = None
         self.memory.free()
         self._undo.close()
 
     def _allocate(self, layout: MemoryLayout) -> DecoderMemory:
         try:
-            return DecoderMemory(self.adapter, layout, self.capacity, self.attention.kernel)
+            return DecoderMemory(self.adapter, layout, self.capacity, self.attention)
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
@@ -131,15 +133,13 @@ class Runner:
             ) from None
 
     def _capture(self) -> None:
-        """Windows, recurrent state and a RoPE that reads its positions need the host in every step."""
-        kv = self.memory.plain_kv
-        if kv is None or self.adapter.rope_limit:
+        """The portable attention needs the host in every step, so no layer may be left to it."""
+        if not all(self.attention.serves(spec) for spec, _, _ in self.memory.layout.attention.values()):
             return
-        max_pages = -(-self._context_length // self.attention.page_size)
-        graphs = DecodeGraphs(self.adapter, kv, self.attention.kernel, self.max_seqs, max_pages)
+        graphs = DecodeGraphs(self.adapter, self.memory, self.max_seqs, self._context_length)
         if passes("CUDA graph capture", graphs.capture):
             self.graphs = graphs
-            self.accelerations.append("cuda_graphs")
+            self.accelerations += _GRAPH_PATHS
 
     @contextmanager
     def _inference(self) -> Iterator[None]:
@@ -153,28 +153,54 @@ class Runner:
                 stack.enter_context(self._threads.limit())
             yield
 
-    def run(self, plan: StepPlan) -> RunResult:
-        """Compute the plan's tokens, and choose the next one for each sequence that is ready."""
+    def run(self, plan: StepPlan, ahead: StepPlan | None = None) -> RunResult:
+        """Compute the plan's tokens, and choose the next one for each sequence that is ready.
+
+        `ahead` is the next step, from `Scheduler.plan_ahead`. It needs graphs, and is left running.
+        """
         if self._is_misfit:
             raise GenerationError(
                 "the model's device, type, vocabulary or decoder has changed; "
                 "close the engine and make another"
             )
         with self._inference(), self.watch.in_eval_mode() if self.watch else nullcontext():
+            hidden, sequences = self._last_hidden(plan)
+            if not sequences:
+                return RunResult([])
+            logits = self.adapter.logits(hidden)
+            if ahead:
+                return RunResult(self._choose_and_launch(logits, sequences, ahead))
+            return RunResult(choose(logits[: len(sequences)], sequences), logits[len(sequences) :])
+
+    def _last_hidden(self, plan: StepPlan) -> tuple[Tensor, list[TokenSequence]]:
+        """The sequences that are ready, and the decoder's output for their last tokens and for drafts."""
+        last_chunks = [
+            index for index, chunk in enumerate(plan.chunks) if chunk.stop == chunk.sequence.length
+        ]
+        if plan.rows_ahead is None:
             self.memory.copy_pages(plan)
             packed = pack(plan, self.capacity.page_size, self.capacity.window)
             hidden = self._forward(packed, self.vision.media(plan.chunks))
-            last_chunks = [
-                index for index, chunk in enumerate(plan.chunks) if chunk.stop == chunk.sequence.length
-            ]
-            if not last_chunks:
-                return RunResult([])
-            wanted = [*last_chunks, *range(len(plan.chunks), len(packed.lengths))]  # and all the drafts'
-            if len(wanted) < len(hidden):
-                hidden = hidden[upload(packed.starts[1:][wanted] - 1, self.adapter.device)]
-            sequences = [plan.chunks[index].sequence for index in last_chunks]
-            logits = self.adapter.logits(hidden)
-            return RunResult(choose(logits[: len(sequences)], sequences), logits[len(sequences) :])
+            rows = packed.starts[1:][[*last_chunks, *range(len(plan.chunks), len(packed.lengths))]] - 1
+        else:
+            assert self._hidden_ahead is not None
+            hidden, rows = self._hidden_ahead, np.array(plan.rows_ahead)
+        if 0 < len(rows) < len(hidden):
+            hidden = hidden[upload(rows, self.adapter.device)]
+        return hidden, [plan.chunks[index].sequence for index in last_chunks]
+
+    def _choose_and_launch(
+        self, logits: Tensor, sequences: list[TokenSequence], ahead: StepPlan
+    ) -> list[list[Choice]]:
+        """The next step is packed and uploaded before the wait for this one, and launched right after it."""
+        assert self.graphs
+        self.graphs.load(pack(ahead, self.capacity.page_size, self.capacity.window))
+        choices = choose(logits, sequences)
+        # A sequence with no choice is about to end, and nobody will read its row.
+        chosen = {each: own[0].token_id if own else 0 for each, own in zip(sequences, choices, strict=True)}
+        token_ids = [chosen[request.live[0]] for request in ahead.drafts]
+        self._hidden_ahead = self.graphs.replay(len(token_ids), token_ids)
+        return choices
 
     def choose_after_drafts(
         self, result: RunResult, rows: list[int], sequences: list[TokenSequence]
@@ -186,15 +212,15 @@ class Runner:
 
     def _forward(self, packed: PackedStep, media: Media | None) -> Tensor:
         """(T, hidden): the decoder's output for each token of the step."""
+        if self.graphs and media is None and self.graphs.can_run(packed):
+            self.graphs.load(packed)
+            return self.graphs.replay(len(packed.lengths))
         adapter, device = self.adapter, self.adapter.device
         arguments: dict[str, Any] = {
             name: upload(values[None], device)
             for name, values in zip(adapter.token_extras, packed.extras, strict=True)
             if values.any()
         }
-        is_plain_decode = packed.max_queries == 1 and media is None and not arguments
-        if self.graphs and is_plain_decode and len(packed.lengths) <= self.max_seqs:
-            return self.graphs.run(packed)
         tokens = PackedTokens(upload(packed.tokens.array, device))
         arguments["step"] = step = self.memory.step(packed, tokens)
         hidden = adapter.decode(tokens.ids, tokens.positions, media, arguments)
@@ -226,7 +252,7 @@ def _try_one_token(adapter: ModelAdapter, layout: MemoryLayout) -> None:
     capacity = Capacity(page_size=1, num_pages=1, num_window_pages=1, num_states=1)
     packed = one_token()
     tokens = PackedTokens(upload(packed.tokens.array, adapter.device))
-    step = DecoderMemory(adapter, layout, capacity, portable_kernel).step(packed, tokens)
+    step = DecoderMemory(adapter, layout, capacity, PORTABLE).step(packed, tokens)
     try:
         adapter.decode(tokens.ids, tokens.positions, None, {"step": step})
     except (TypeError, LookupError) as error:  # such as from layers that do not hand `step` on

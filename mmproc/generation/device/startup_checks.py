@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -11,7 +13,7 @@ import torch
 from torch import Tensor
 
 from mmproc.generation.device.attention import Kernel, PagedBatch, portable_kernel
-from mmproc.models import ModelAdapter
+from mmproc.models import AttentionLayer, ModelAdapter
 
 
 class AttentionPath(NamedTuple):
@@ -20,6 +22,11 @@ class AttentionPath(NamedTuple):
     name: str
     kernel: Kernel
     page_size: int
+    shapes: frozenset[tuple[int, int]] = frozenset()
+    """The numbers of KV heads, and their sizes, for which it has passed its check."""
+
+    def serves(self, layer: AttentionLayer) -> bool:
+        return (layer.kv_heads, layer.head_size) in self.shapes
 
 
 PORTABLE = AttentionPath("portable", portable_kernel, 16)
@@ -35,6 +42,19 @@ def passes(what: str, check: Callable[[], None]) -> bool:
         warnings.warn(message, RuntimeWarning, stacklevel=2)
         return False
     return True
+
+
+@contextmanager
+def waits_forbidden() -> Iterator[None]:
+    """Within this, an operation that would make the host wait for the GPU raises a `RuntimeError`."""
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch calls the mode a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
 
 
 def _difference(actual: Tensor, expected: Tensor) -> float:
@@ -58,18 +78,42 @@ def random_tensor(adapter: ModelAdapter, *shape: int) -> Tensor:
     return torch.randn(shape, generator=generator).to(adapter.device, adapter.dtype)
 
 
-def check_attention(adapter: ModelAdapter, attention: AttentionPath) -> None:
-    """A mixed step and a decode step, in this model's shapes, over pages that are out of order."""
+def checked_attention(adapter: ModelAdapter, attention: AttentionPath) -> AttentionPath:
+    """The path for those of the model's layers on whose shape it passes its check, if there are any."""
+    layers: dict[tuple[int, int], AttentionLayer] = {}  # one for each shape, with a window if any has
+    for layer in adapter.layer_specs:
+        if isinstance(layer, AttentionLayer):
+            shape = layer.kv_heads, layer.head_size
+            if layer.window or shape not in layers:
+                layers[shape] = layer
+    shapes = frozenset(
+        shape
+        for shape, layer in layers.items()
+        if passes(
+            f"{attention.name} attention for heads of size {layer.head_size}",
+            partial(check_attention, adapter, attention, layer),
+        )
+    )
+    return attention._replace(shapes=shapes) if shapes else PORTABLE
+
+
+def check_attention(adapter: ModelAdapter, attention: AttentionPath, layer: AttentionLayer) -> None:
+    """A mixed step and a decode step, in this layer's shapes, over pages that are out of order."""
     lengths, size, device = [300, 70, 513, 1], attention.page_size, adapter.device
     per_sequence = -(-max(lengths) // size)
     count = per_sequence * len(lengths)
-    kv = random_tensor(adapter, 1, 2, count, size, adapter.num_kv_heads, adapter.head_dim)
+    kv = random_tensor(adapter, 1, 2, count, size, layer.kv_heads, layer.head_size)
     pages = (
         torch.arange(count, dtype=torch.int32, device=device).flip(0).view(per_sequence, -1).T.contiguous()
     )
-    for queries in ([45, 70, 1, 1], [1, 1, 1, 1]):
+    steps: list[tuple[list[int], int | None]] = [([45, 70, 1, 1], None), ([1, 1, 1, 1], None)]
+    if layer.window:
+        steps.append(([1, 1, 1, 1], 100))  # a window that two of the sequences have passed
+    for queries, window in steps:
         starts, ends = (pages.new_tensor(values) for values in ([0, *accumulate(queries)], lengths))
-        step = PagedBatch(kv, attention.kernel, torch.empty(0), starts, ends, pages, max(queries))
-        query = random_tensor(adapter, sum(queries), adapter.num_heads, adapter.head_dim)
+        step = PagedBatch(kv, attention.kernel, torch.empty(0), starts, ends, pages, max(queries), window)
+        query = random_tensor(adapter, sum(queries), adapter.num_heads, layer.head_size)
         expected = portable_kernel(query.float(), kv[0, 0].float(), kv[0, 1].float(), step, 0.1)
-        require_close(attention.kernel(query, kv[0, 0], kv[0, 1], step, 0.1), expected)
+        if window:
+            step = step.without_window()
+        require_close(attention.kernel(query, step.kv[0, 0], step.kv[0, 1], step, 0.1), expected)

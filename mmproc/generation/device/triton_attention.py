@@ -3,12 +3,18 @@
 # mypy: ignore-errors
 # A kernel's annotations are Triton's constants, not types.
 
+from functools import cache
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 
 _MAX_SPLITS = 32
 _PROGRAMS = 512  # enough to fill a large GPU
+_BLOCKS = ((64, 64), (64, 32), (32, 32), (32, 16), (16, 16))  # rows and keys, the fastest first
+_DECODE_BLOCKS = ((16, 64), (16, 32), (16, 16))
+_MOST_ACCUMULATED = 64 * 256  # 128 floats for each of a program's threads, which have 255 registers
 
 
 @triton.jit(do_not_specialize=["pages_stride", "splits"])
@@ -73,6 +79,39 @@ def _merge(parts, weights, output, splits, SIZE: tl.constexpr, WIDTH: tl.constex
     tl.store(output + row * SIZE + dims, tl.sum(part * weight[:, None], 0) / tl.sum(weight, 0), dims < SIZE)
 
 
+class Card(NamedTuple):
+    """What a GPU's blocks are chosen from."""
+
+    major: int
+    """Of its compute capability."""
+    shared_bytes: int
+    """The most shared memory that one program may take."""
+
+
+@cache
+def card_of(device):
+    limit = triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"]
+    return Card(torch.cuda.get_device_capability(device)[0], limit)
+
+
+def _shared_bytes(rows, keys, width, itemsize, card):
+    """What Triton sets aside for `_attend`. tests/generation/test_triton.py holds this to its compiler."""
+    if card.major < 8:  # no tensor cores are used: the queries, and the keys or the values, in float32
+        return (rows + keys) * width * 4
+    if card.major in (9, 10) and rows == 64 and itemsize == 2:  # the next keys and values load meanwhile
+        return (rows + 4 * keys) * width * itemsize
+    return ((rows + 2 * keys) * width + rows * keys) * itemsize + rows * 4  # with the scores and their sums
+
+
+def choose_blocks(width, itemsize, decoding, card):
+    """The most rows and keys that a program can work on at once."""
+    for rows, keys in _DECODE_BLOCKS if decoding else _BLOCKS:
+        fits_registers = rows * width <= _MOST_ACCUMULATED and keys * itemsize <= 128
+        if fits_registers and _shared_bytes(rows, keys, width, itemsize, card) <= card.shared_bytes:
+            return rows, keys
+    raise ValueError(f"heads of size {width} do not fit in {card.shared_bytes} bytes of shared memory")
+
+
 def triton_kernel(query, keys, values, step, scale):
     """A `Kernel`. Its launches depend on shapes alone, so a CUDA graph can replay them."""
     tokens, heads, size = query.shape
@@ -83,16 +122,17 @@ def triton_kernel(query, keys, values, step, scale):
         query = query.contiguous()
     output = parts = weights = query.new_empty(query.shape)
     decoding = step.max_queries == 1
-    rows, splits = 64, 1
+    rows, block_keys = choose_blocks(width, query.element_size(), decoding, card_of(query.device))
+    splits = 1
     if decoding:  # few queries cannot fill the GPU, so several programs share each one's keys
-        rows, splits = 16, min(_MAX_SPLITS, triton.cdiv(_PROGRAMS, sequences * kv_heads))
+        splits = min(_MAX_SPLITS, triton.cdiv(_PROGRAMS, sequences * kv_heads))
         parts = query.new_empty((tokens, heads, splits, size), dtype=torch.float32)
         weights = parts.new_empty((tokens, heads, splits))
     grid = (triton.cdiv(step.max_queries * group, rows) * splits, sequences, kv_heads)
     _attend[grid](
         query, keys, values, parts, weights, step.starts, step.lengths, step.pages,
         query.stride(0), query.stride(1), step.pages.stride(0), scale, splits,
-        kv_heads, group, size, page_size, rows, 128 // query.element_size(), width, decoding,
+        kv_heads, group, size, page_size, rows, block_keys, width, decoding,
         num_stages=2,
     )  # fmt: skip
     if decoding:

@@ -49,6 +49,8 @@ class StepPlan:
     """Of the chunks."""
     drafts: dict[EngineRequest, list[int]] = field(default_factory=dict)
     """For some of the ready requests: guesses at the next tokens, which are computed after all the chunks."""
+    rows_ahead: list[int] | None = None
+    """If the chunks' tokens were launched ahead, with the step before: their rows in that launch."""
 
     def draft_chunks(self) -> list[Chunk]:
         """A chunk for each token of the drafts, so that a decode step keeps its shape and its kernels."""

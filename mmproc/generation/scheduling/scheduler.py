@@ -8,7 +8,7 @@ from mmproc.generation.decoding.request import EngineRequest
 from mmproc.generation.decoding.sequence import TokenSequence
 from mmproc.generation.scheduling.capacity import Capacity
 from mmproc.generation.scheduling.pages import PagePool
-from mmproc.generation.scheduling.plan import Chunk, StepPlan, fork_offset, next_chunks, split
+from mmproc.generation.scheduling.plan import Chunk, StateMove, StepPlan, fork_offset, next_chunks, split
 from mmproc.generation.scheduling.stores import PageStore, StateStore, Store, span_ends
 
 
@@ -108,6 +108,40 @@ class Scheduler:
         for request in plan.drafts:
             for store in self._page_stores:
                 store.release_draft(request.live[0])
+
+    def plan_ahead(self, plan: StepPlan, max_seqs: int) -> StepPlan | None:
+        """The step after one that only decodes, if it will only decode too, and there are pages for it.
+
+        Its tokens are not chosen yet. So each is planned as a draft, whose id the runner fills in.
+        """
+        only_decodes = not plan.drafts and all(
+            request.width == 1 and start >= request.prompt.length and stop == start + 1
+            for request, _, start, stop in plan.chunks
+        )
+        may_admit = bool(self.waiting) and len(self.running) < max_seqs
+        if not only_decodes or may_admit or len(plan.ready) < len(self.running):
+            return None
+        going_on = [request for request in plan.ready if not _is_at_last_token(request.live[0])]
+        new_pages = sum(request.live[0].computed % self.pool.page_size == 0 for request in going_on)
+        if not going_on or any(new_pages > store.pool.available for store in self._page_stores):
+            return None
+        ahead = StepPlan()
+        self.add_drafts(ahead, {request: [0] for request in going_on})
+        states = (request.live[0].state for request in going_on)
+        ahead.state_moves = [StateMove(state, state) for state in states if state is not None]
+        return ahead
+
+    def take_up(self, ahead: StepPlan) -> StepPlan:
+        """The step that was launched ahead, less the requests that have ended or lost their pages since."""
+        plan, rows = StepPlan(), []
+        for row, request in enumerate(ahead.drafts):
+            sequence = request.live[0]
+            if sequence.computed and self.accept(request, sequence.token_ids[-1]):
+                plan.chunks.append(Chunk(request, sequence, sequence.computed - 1, sequence.computed))
+                plan.ready.append(request)
+                rows.append(row)
+        plan.rows_ahead, plan.num_tokens = rows, len(rows)
+        return plan
 
     def commit(self, plan: StepPlan) -> None:
         """After a step that finished."""
@@ -270,6 +304,10 @@ class Scheduler:
             for store in self.stores:
                 store.assign(sequence, [], 0)
             sequence.computed = 0
+
+
+def _is_at_last_token(sequence: TokenSequence) -> bool:
+    return len(sequence.token_ids) + 1 >= sequence.settings.max_new_tokens
 
 
 FEWEST_TOKENS = 16
