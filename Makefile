@@ -7,7 +7,7 @@ DEMO_MODEL := HuggingFaceTB/SmolVLM2-256M-Video-Instruct
 # The tests start hundreds of processes, each of which would compile mmproc's modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-vllm lint bench asan wheel
+.PHONY: demo test test-slow test-vllm gpu-check lint bench asan wheel
 
 demo: .venv/has-torch
 	$(BIN)/mmproc generate --model $(DEMO_MODEL) --dtype auto --mm-processor-kwargs '{"do_image_splitting": false}' \
@@ -25,6 +25,12 @@ test-slow: .venv/has-dev
 test-vllm: .venv/has-dev
 	VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo HF_HUB_OFFLINE=1 \
 		$(or $(VLLM_PYTHON),$(error set VLLM_PYTHON to a Python that has vLLM)) -m pytest -m vllm tests/vllm $(ARGS)
+
+# Needs no network once .venv is made. The table is printed even if a test fails.
+gpu-check: .venv/has-bench
+	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no GPU")'
+	export HF_HUB_OFFLINE=1; $(BIN)/pytest -m gpu --session-timeout 240 tests/generation/test_gpu.py; tests=$$?; \
+		$(BIN)/python -m benchmarks --in-process gpu_check $(ARGS) && exit $$tests
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .

@@ -80,17 +80,22 @@ GEMMA = Shape(
 )
 
 
-def measure(name: str, shape: Shape, settings: Settings) -> list[str]:
+def random_model(shape: Shape, dtype: torch.dtype) -> Any:
     folder = tiny_checkpoint(shape.family)
     sections = json.loads((folder / "config.json").read_text())
-    sections["text_config"] |= shape.text
+    sections.get("text_config", sections).update(shape.text)
     sections["vision_config"] |= shape.vision
     torch.manual_seed(0)
     model = transformers.AutoModelForImageTextToText.from_config(
-        transformers.AutoConfig.for_model(**sections)
+        transformers.AutoConfig.for_model(**sections), dtype=dtype
     )
     model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
-    peers = Peers(str(folder), model, shape.media_options)
+    return model
+
+
+def measure(name: str, shape: Shape, settings: Settings) -> list[str]:
+    model = random_model(shape, torch.float32)
+    peers = Peers(str(tiny_checkpoint(shape.family)), model, shape.media_options)
     label = f"{name}, {model.num_parameters() / 1e6:.0f}M parameters"
     warm_up = peers.measure(workload(label, [(640, 480)], [2]))
     return warm_up if settings.quick else peers.measure(workload(label, [(640, 480)] * 4, [24] * 16))
