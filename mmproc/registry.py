@@ -95,6 +95,11 @@ def built_in_recipes() -> Mapping[str, str]:
     return recipes
 
 
+def default_document_model() -> str:
+    name: str = import_module(_TABLE).DOCUMENT_MODEL
+    return name
+
+
 def other_type(name: str) -> OtherType:
     """What the table says of a model with no family. Of most it says nothing, and every field is None."""
     other_types: Mapping[str, OtherType] = import_module(_TABLE).OTHER_TYPES

@@ -246,6 +246,8 @@ FAMILIES: Mapping[str, Family] = {
     "vipllava": _LLAVA._replace(model=None),
 }
 
+DOCUMENT_MODEL = "ibm-granite/granite-docling-258M"  # the default of `mmproc convert`
+
 # How models read a page for `mmproc convert`. A value is a folder, and a name in its recipe.py.
 RECIPES: Mapping[str, str] = {
     "deepseek-ocr": "deepseek.RECIPE",
