@@ -23,6 +23,7 @@ from mmproc.batch.output.records import ANSWER_KIND, SHARD_KIND, Stamp, batch_re
 from mmproc.batch.output.shards import ShardWriter, claim_folder
 from mmproc.batch.pool import WorkerPool
 from mmproc.batch.prepare import Preparer
+from mmproc.batch.programs import Program, run_locally
 from mmproc.batch.progress import Progress, Summary, count_answer, count_prepared
 from mmproc.batch.rows.inputs import ALLOW_OPTIONS, Rows, open_rows, with_media_policy
 from mmproc.batch.rows.row import Row
@@ -55,6 +56,7 @@ def run_batch(
     dtype: str | None = None,
     engine_options: Mapping[str, Any] | None = None,
     progress: bool = False,
+    program: Program | None = None,
     **options: Any,
 ) -> Summary:
     """Answer each row, and append the results to `output` in OpenAI's Batch format. Call again to resume.
@@ -64,6 +66,7 @@ def run_batch(
     `export` names a table to write the results to as well. `ray` is True for a local Ray, or a cluster's
     address. `options` are those of docs/batch.md, docs/tables.md and `MultiModalProcessor.from_pretrained`.
     With `backend="vllm"` vLLM answers, and with `base_url` a server: see docs/big-models.md.
+    With a `program`, each row may ask several times: see `programs.py`.
     A bad row becomes an error row; `MMProcError` means that the job could not start or go on.
     """
     path = _output_path(output)
@@ -91,7 +94,8 @@ def run_batch(
         source = stack.enter_context(open_rows(rows, row_options, job_options, page_counts.get))
         table = None if export is None else check_export(export, path, source)
         preparer = Preparer(model, job_options, source.base_dir, "answer", spec)
-        stamp = _stamp(ANSWER_KIND, preparer, spec.kind.digested(spec.options))
+        digested = {**spec.kind.digested(spec.options), "program": program and program.digested}
+        stamp = _stamp(ANSWER_KIND, preparer, digested)
         ledger = Ledger(path, stamp, retry_failed, retry_truncated, _provenance(preparer, page_counts))
         remainder = stack.enter_context(resume(source, ledger, sample))
         summary = remainder.summary
@@ -99,7 +103,7 @@ def run_batch(
             ledger.begin()
         else:
             phases.enter("loading the model")
-            with _answering(remainder.rows, preparer, spec, summary, ray, options) as outcomes:
+            with _answering(remainder.rows, preparer, spec, summary, ray, options, program) as outcomes:
                 ledger.begin()  # only now, so that a job that cannot start changes nothing
                 phases.enter("answering", summary, remainder.total)
                 for row, outcome in outcomes:
@@ -199,18 +203,22 @@ def _answering(
     summary: Summary,
     ray: bool | str,
     keywords: Mapping[str, Any],
+    program: Program | None,
 ) -> AbstractContextManager[Iterator[tuple[Row, Outcome]]]:
-    if not ray:
-        return answer_locally(rows, preparer, backend, summary)
-    from mmproc.batch.ray_data.job import answer_on_ray
+    if ray:
+        from mmproc.batch.ray_data.job import answer_on_ray
 
-    return answer_on_ray(rows, preparer, backend, summary, ray, keywords)
+        return answer_on_ray(rows, preparer, backend, summary, ray, keywords, program)
+    if program:
+        return run_locally(program, rows, preparer, backend, summary)
+    return answer_locally(rows, preparer, backend, summary)
 
 
 def _write_answer(row: Row, outcome: Outcome, ledger: Ledger, summary: Summary) -> None:
     failure, completion = (outcome, outcome.completion) if isinstance(outcome, Failure) else (None, outcome)
     provenance = completion.pop("provenance") if completion else None
-    ledger.append(row, {"response": completion and batch_response(completion)}, failure, provenance)
+    fields = completion.pop("fields", {}) if completion else {}  # a program's
+    ledger.append(row, {"response": completion and batch_response(completion), **fields}, failure, provenance)
     count_answer(summary, completion, failure)
     if is_cut_short(completion):
         summary.cut_short += 1

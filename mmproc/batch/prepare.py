@@ -68,21 +68,29 @@ class Preparer:
             self._packer = backend.kind.packer(self.processor, backend.options, options.config, given)
 
     def __call__(self, row: Any) -> Prepared:
-        row = self._with_document_downloaded(row)
+        row = self.with_document_downloaded(row)
         request = parse_row(row, with_completion=self._purpose == "preprocess")
         if self._purpose == "count":
-            return self._prepare(self._with_recording_kept(row, request))
-        provenance: dict[str, Any] = {}
-        # Before they are decoded, so that a change in between shows when the job resumes.
-        if files := describe_files(request.messages, self.media_policy, self.options.limits):
-            provenance["files"] = files
-        prepared = self._prepare(self._with_recording_kept(row, request))
-        document = row.get("document")
-        if isinstance(document, str | os.PathLike | Source) and row.get("pages") is not None:
-            provenance["document"] = describe_document(document, self.media_policy, self.options.limits)
+            return self.prepare(self._with_recording_kept(row, request))
+        provenance = self.files_of(request.messages)
+        prepared = self.prepare(self._with_recording_kept(row, request))
+        provenance |= self.document_of(row)
         return prepared._replace(as_function_call=request.as_function_call, provenance=provenance)
 
-    def _prepare(self, request: RowRequest) -> Prepared:
+    def files_of(self, messages: Any) -> dict[str, Any]:
+        """For a provenance. Call it before they are decoded, so that a change meanwhile shows later."""
+        files = describe_files(messages, self.media_policy, self.options.limits)
+        return {"files": files} if files else {}
+
+    def document_of(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        """For the provenance of a row that stands for some of a document's pages."""
+        document = row.get("document")
+        if isinstance(document, str | os.PathLike | Source) and row.get("pages") is not None:
+            return {"document": describe_document(document, self.media_policy, self.options.limits)}
+        return {}
+
+    def prepare(self, request: RowRequest) -> Prepared:
+        """One request, with the job's options under its own."""
         config = request.config.with_defaults(self.options.config)
         call_options = self._call_options(request, config)
         if self._purpose != "preprocess":
@@ -97,7 +105,7 @@ class Preparer:
             inputs = self.processor(request.messages, **call_options)
         return Prepared(len(inputs), config, inputs)
 
-    def _with_document_downloaded(self, row: Any) -> Any:
+    def with_document_downloaded(self, row: Any) -> Any:
         """A document's pages come one after another, so the last download serves them all."""
         url = row.get("document") if isinstance(row, dict) else None
         if not isinstance(url, str) or not is_remote(url):

@@ -13,6 +13,7 @@ from mmproc import checks
 from mmproc.backends import backend_spec
 from mmproc.backends.base import BackendSpec
 from mmproc.batch.job_options import JobOptions
+from mmproc.batch.programs import Program
 from mmproc.batch.rows.tables.records import row_of_record
 from mmproc.checkpoint.files import FINE_TUNE_OPTIONS
 from mmproc.errors import MissingDependencyError, OptionError
@@ -23,7 +24,7 @@ try:
     import ray
     from ray.data import ActorPoolStrategy, Dataset
 
-    from mmproc.batch.ray_data.actors import Generate, Preprocess
+    from mmproc.batch.ray_data.actors import Generate, Preprocess, RunProgram
 except ImportError as error:
     raise MissingDependencyError("running on Ray needs mmproc's 'ray' extra") from error
 
@@ -31,6 +32,7 @@ __all__ = ["generate_stage", "preprocess_stage"]
 
 BATCH_ROWS = 8
 _BATCHES_IN_ENGINE = 32
+_MOST_WORKERS_OF_AN_ENGINE = 8  # as in a job on one machine
 # Ray Data's own default is no limit, so an engine that dies on every try would keep a job busy for ever.
 _RETRIES: dict[str, Any] = {"max_restarts": 3, "max_task_retries": 3}
 
@@ -100,15 +102,35 @@ def answer_stage(
 ) -> Dataset:
     """`generate_stage` for any back end. Each actor starts one, with the `device` option that it is given."""
     config = checks.instance_or_default("config", config, GenerationConfig)
-    engines = checks.integer("engines", engines or 0)
+    return _engine_stage(dataset, Generate, model, backend, checks.integer("engines", engines or 0), config)
+
+
+def program_stage(
+    dataset: Dataset, model: str, backend: BackendSpec, program: Program, options: Mapping[str, Any]
+) -> Dataset:
+    """Both stages in one, since a row goes back and forth between them. Each engine has its own workers."""
+    options = {"num_threads": 1} | _with_portable_names(options)
+    workers = min(_in_cluster("CPU") // max(_in_cluster("GPU"), 1) // 2, _MOST_WORKERS_OF_AN_ENGINE)
+    job_options = JobOptions.from_keywords(options, default_workers=workers)
+    return _engine_stage(dataset, RunProgram, model, backend, 0, program, job_options)
+
+
+def _engine_stage(
+    dataset: Dataset,
+    actor: type,
+    model: str | os.PathLike[str],
+    backend: BackendSpec,
+    engines: int,
+    *arguments: Any,
+) -> Dataset:
     gpus_each = backend.kind.gpus(backend.options)
     device, actors = _device_and_actors(backend.options.get("device"), engines, gpus_each)
     backend = replace(backend, options={**_with_portable_names(backend.options), "device": device})
     if backend.processor_options is not None:
         backend = replace(backend, processor_options=_with_portable_names(backend.processor_options))
     return dataset.map_batches(
-        Generate,
-        fn_constructor_args=(_portable(model), backend, config, os.environ.get("OMP_NUM_THREADS")),
+        actor,
+        fn_constructor_args=(_portable(model), backend, *arguments, os.environ.get("OMP_NUM_THREADS")),
         batch_format="pyarrow",
         batch_size=None,
         compute=ActorPoolStrategy(size=actors, max_concurrent_calls_per_actor=_BATCHES_IN_ENGINE),

@@ -20,6 +20,7 @@ from mmproc.batch.output import codec
 from mmproc.batch.output.records import batch_response
 from mmproc.batch.pool import WorkerPool
 from mmproc.batch.prepare import Preparer
+from mmproc.batch.programs import Program, ProgramRunner
 from mmproc.batch.rows.kinds import media_urls
 from mmproc.batch.rows.row import Row
 from mmproc.batch.rows.tables.arrow import decoded_records
@@ -71,8 +72,7 @@ class Generate:
     def __init__(
         self, model: str, backend: BackendSpec, config: GenerationConfig, drivers_threads: str | None
     ) -> None:
-        if backend.options["device"] == "cpu":  # Ray would hold torch to one thread
-            os.environ["OMP_NUM_THREADS"] = drivers_threads or str(available_cores())
+        _free_threads(backend, drivers_threads)
         self._config = config
         self._finished: dict[object, Outcome] = {}
         self._refusal: MMProcError | None = None
@@ -115,6 +115,56 @@ class Generate:
     async def _step(self) -> None:
         self._finished.update(self._answerer.step())
         await asyncio.sleep(0)  # lets the other calls add their records
+
+
+class RunProgram:
+    """Takes the pickled rows in the column `row` through a program. Its calls share one runner."""
+
+    def __init__(
+        self,
+        model: str,
+        backend: BackendSpec,
+        program: Program,
+        options: JobOptions,
+        drivers_threads: str | None,
+    ) -> None:
+        _free_threads(backend, drivers_threads)
+        self._ids = map(str, itertools.count())  # a row's own may come twice, when Ray tries a call again
+        self._finished: dict[str, Outcome] = {}
+        self._reported_wait = 0.0
+        self._refusal: MMProcError | None = None
+        try:
+            preparer = Preparer(model, options, Path.cwd(), "answer", backend)
+            self._runner = ProgramRunner(program, preparer, backend)
+        except MMProcError as error:  # as in `Generate`
+            self._refusal = error
+
+    async def __call__(self, table: pa.Table) -> pa.Table:
+        if self._refusal:
+            raise self._refusal
+        ids = [next(self._ids) for _ in range(len(table))]
+        for row_id, pickled in zip(ids, table["row"], strict=True):
+            while not self._runner.wants_rows:
+                await self._step()
+            self._runner.add(pickle.loads(pickled.as_py())._replace(id=row_id))
+        while not all(row_id in self._finished for row_id in ids):
+            await self._step()
+
+        outcomes = [self._finished.pop(row_id) for row_id in ids]
+        waited = self._runner.answerer.waited_seconds - self._reported_wait
+        self._reported_wait += waited
+        waits = pa.array([waited / len(ids)] * len(ids), pa.float64())
+        columns = {**_answer_columns(outcomes), "waited_seconds": waits, **_error_columns(outcomes)}
+        return _with_columns(table.drop_columns(["row"]), columns)
+
+    async def _step(self) -> None:
+        self._finished.update((row.id, outcome) for row, outcome in self._runner.step())
+        await asyncio.sleep(0)
+
+
+def _free_threads(backend: BackendSpec, drivers_threads: str | None) -> None:
+    if backend.options["device"] == "cpu":  # Ray would hold torch to one thread
+        os.environ["OMP_NUM_THREADS"] = drivers_threads or str(available_cores())
 
 
 def _answer_columns(outcomes: Sequence[Outcome]) -> dict[str, pa.Array]:

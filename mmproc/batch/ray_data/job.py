@@ -18,8 +18,9 @@ import ray
 
 from mmproc.backends.base import BackendSpec, Outcome
 from mmproc.batch.prepare import Preparer
+from mmproc.batch.programs import Program
 from mmproc.batch.progress import Summary
-from mmproc.batch.ray_data import BATCH_ROWS, answer_stage, preprocess_stage
+from mmproc.batch.ray_data import BATCH_ROWS, answer_stage, preprocess_stage, program_stage
 from mmproc.batch.ray_data.connection import connected
 from mmproc.batch.rows.row import Row
 from mmproc.batch.scratch import scratch_file, writing
@@ -37,6 +38,7 @@ def answer_on_ray(
     summary: Summary,
     address: bool | str,
     keywords: Mapping[str, Any],
+    program: Program | None = None,
 ) -> Iterator[Iterator[tuple[Row, Outcome]]]:
     """Like `answer_locally`, on Ray: spool the rows, connect, and chain the two stages.
 
@@ -51,10 +53,13 @@ def answer_on_ray(
         offsets, count = _write_spool(path, rows)
         with connected(address):
             spooled = _read_spool(path, offsets)
-            prepared = preprocess_stage(
-                spooled, model, to_row=_row_of, drop=["row"], backend=backend, **options
-            )
-            answered = answer_stage(prepared, model, backend)
+            if program:
+                answered = program_stage(spooled, model, backend, program, options)
+            else:
+                prepared = preprocess_stage(
+                    spooled, model, to_row=_row_of, drop=["row"], backend=backend, **options
+                )
+                answered = answer_stage(prepared, model, backend)
             yield _outcomes(answered, count, model, summary)
 
 
