@@ -128,6 +128,11 @@ class Backend(ABC):
     def step(self) -> Iterable[tuple[int, Outcome]]:
         """Work or wait for a moment, and give the rows that ended, by id. An exception aborts the job."""
 
+    @property
+    def tokens_so_far(self) -> int:
+        """How many tokens it has written for the rows that have not ended, as far as it knows."""
+        return 0
+
     def stream(self, request: Prepared) -> AsyncGenerator[Event]:
         """One answer's events, and last its result. A failure is raised, and closing it ends the request."""
         raise OptionError(f"the {self.settings['backend']} back end cannot stream")

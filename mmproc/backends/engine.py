@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, Iterator, Mapping
+from collections.abc import AsyncGenerator, Hashable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -21,6 +21,7 @@ class EngineBackend(Backend):
 
         self._engine = Engine.from_pretrained(model, **options)
         self.processor = self._engine.processor
+        self._tokens_by_row: dict[Hashable, int] = {}
         info = self._engine.info
         self.context_length = info.max_model_len
         self._settings = {
@@ -48,6 +49,10 @@ class EngineBackend(Backend):
     def wants_rows(self) -> bool:
         return self._engine.wants_requests
 
+    @property
+    def tokens_so_far(self) -> int:
+        return sum(self._tokens_by_row.values())
+
     def add(self, request_id: int, row: Prepared) -> None:
         assert row.inputs is not None
         self._engine.add_request(row.inputs, row.config, request_id=request_id)
@@ -55,7 +60,9 @@ class EngineBackend(Backend):
     def step(self) -> Iterator[tuple[int, Outcome]]:
         for output in self._engine.step():
             if output.result is None:
+                self._tokens_by_row[output.request_id] = output.num_tokens
                 continue
+            self._tokens_by_row.pop(output.request_id, None)
             assert isinstance(output.request_id, int)
             if isinstance(output.result.error, DeviceError):  # no fault of this row
                 raise output.result.error

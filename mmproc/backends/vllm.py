@@ -14,7 +14,7 @@ from mmproc.checkpoint.files import Location
 from mmproc.checkpoint.hub import HUB_OPTIONS
 from mmproc.errors import BatchError, DeviceError, MMProcError, OptionWarning
 from mmproc.generation.picture_adapter import picture_adapter, pictures_refused
-from mmproc.interop.vllm.answers import Interpreter, Question, refuse_lacking
+from mmproc.interop.vllm.answers import Interpreter, Question, Reply, refuse_lacking
 from mmproc.interop.vllm.launch import as_our_errors, start_engine, stop_engine
 from mmproc.interop.vllm.routes import PicturePrompt, Route
 from mmproc.processor import MultiModalProcessor
@@ -79,7 +79,7 @@ class VllmBackend(Backend):
         self._engine = start_engine(model.checkpoint, options)
         self._route = Route.for_engine(model.checkpoint, self._engine)
         self._interpreter = Interpreter(model, self._engine.vllm_config)
-        self._questions: dict[int, Question] = {}
+        self._questions: dict[int, tuple[Question, Reply]] = {}
         self._has_warned = False
 
     @property
@@ -95,12 +95,16 @@ class VllmBackend(Backend):
         most_running: int = config.scheduler_config.max_num_seqs * config.parallel_config.data_parallel_size
         return len(self._questions) < 2 * most_running
 
+    @property
+    def tokens_so_far(self) -> int:
+        return sum(reply.num_tokens for _, reply in self._questions.values())
+
     def add(self, request_id: int, row: Prepared) -> None:
         with as_our_errors():
             prompt = self._prompt(row)
             question = self._interpreter.question(prompt["prompt_token_ids"], row.config)
             self._engine.add_request(str(request_id), prompt, question.params)
-        self._questions[request_id] = question
+        self._questions[request_id] = question, Reply()
 
     def step(self) -> Iterator[tuple[int, Outcome]]:
         try:
@@ -108,9 +112,15 @@ class VllmBackend(Backend):
         except Exception as error:
             raise BatchError(f"vLLM failed: {type(error).__name__}: {error}") from error
         for output in outputs:
-            if output.finished:
-                request_id = int(output.request_id)
-                yield request_id, self._outcome(self._questions.pop(request_id), output)
+            request_id = int(output.request_id)
+            if request_id not in self._questions:  # another of its answers has just looped
+                continue
+            question, reply = self._questions[request_id]
+            if is_looping := self._interpreter.take(question, reply, output):
+                self._engine.abort_request([output.request_id])
+            if is_looping or output.finished:
+                del self._questions[request_id]
+                yield request_id, self._outcome(question, reply.output)
 
     def close(self) -> None:
         stop_engine(self._engine)

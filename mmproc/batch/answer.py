@@ -19,9 +19,12 @@ from mmproc.errors import DeviceError
 from mmproc.protocols.config.fields import json_schema
 from mmproc.protocols.config.generation_config import GenerationConfig
 from mmproc.protocols.config.tools import tool_use
-from mmproc.protocols.openai.responses import ANSWER_CUT, ChatCompletion, Failure
+from mmproc.protocols.loops import find_loop
+from mmproc.protocols.openai.responses import ANSWER_CUT, ANSWER_LOOPED, ChatCompletion, Failure
 
 _OPEN_A_CALL = "<[{"  # every family's tool call starts with one of these
+
+_STOP_LOOPS = GenerationConfig(stop_loops=True)
 
 Key = TypeVar("Key")
 
@@ -35,7 +38,7 @@ def answer_locally(
     """Start the workers and the back end, and give each row with its outcome, as they finish."""
     # In this order, the workers prepare the first rows while the weights load.
     with WorkerPool(preparer, rows) as pool, closing(backend.start(preparer.processor)) as started:
-        yield _outcomes(pool, Answerer(started), summary)
+        yield _outcomes(pool, Answerer(started, summary), summary)
 
 
 def _outcomes(pool: WorkerPool, answerer: Answerer[Row], summary: Summary) -> Iterator[tuple[Row, Outcome]]:
@@ -56,13 +59,15 @@ def _outcomes(pool: WorkerPool, answerer: Answerer[Row], summary: Summary) -> It
 class Answerer(Generic[Key]):
     """Feeds a back end: it bounds the bytes in flight, and times how long the back end has no rows.
 
-    The caller gives each row a key of its own choosing, and gets that back with the outcome.
+    The caller gives each row a key of its own choosing, and gets that back with the outcome. A `summary`
+    is kept told of what is running.
     """
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, summary: Summary | None = None) -> None:
         self.waited_seconds = 0.0
         """The total time between running out of rows and getting the next."""
         self._backend = backend
+        self._summary = summary
         self._request_ids = itertools.count()
         self._in_flight: dict[int, tuple[Key, Prepared]] = {}
         self._last_step_ended: float | None = None
@@ -82,6 +87,7 @@ class Answerer(Generic[Key]):
         """Start on a row. Returns the failure if it had already failed, or if the back end refuses it."""
         if isinstance(row, Failure):
             return row
+        row = row._replace(config=_stopping_loops(row.config))
         request_id = next(self._request_ids)
         try:
             self._backend.add(request_id, row)
@@ -92,6 +98,7 @@ class Answerer(Generic[Key]):
         if self.idle and self._last_step_ended is not None:
             self.waited_seconds += time.monotonic() - self._last_step_ended
         self._in_flight[request_id] = key, row
+        self._show_running()
         return None
 
     def step(self) -> Iterator[tuple[Key, Outcome]]:
@@ -99,11 +106,24 @@ class Answerer(Generic[Key]):
         for request_id, outcome in self._backend.step():
             key, row = self._in_flight.pop(request_id)
             if not isinstance(outcome, Failure):
-                failure = cut_failure(outcome, row.config, self._backend.context_length)
+                failure = loop_failure(outcome, row.config) or cut_failure(
+                    outcome, row.config, self._backend.context_length
+                )
                 _fit_to_row(outcome, row, self._backend.settings)
                 outcome = failure or outcome
             yield key, outcome
+        self._show_running()
         self._last_step_ended = time.monotonic()
+
+    def _show_running(self) -> None:
+        if self._summary is not None:
+            self._summary.running = len(self._in_flight), self._backend.tokens_so_far
+
+
+def _stopping_loops(config: GenerationConfig) -> GenerationConfig:
+    """A job's default, which is in no digest. Whoever forbids an answer to end has asked for its loop."""
+    forces_length = config.ignore_eos or config.min_new_tokens or config.min_length
+    return config if forces_length else config.with_defaults(_STOP_LOOPS)
 
 
 def _fit_to_row(completion: ChatCompletion, row: Prepared, settings: Mapping[str, Any]) -> None:
@@ -132,6 +152,25 @@ def _add_parsed(completion: ChatCompletion) -> None:
         if choice["finish_reason"] == "stop":
             with suppress(ValueError, RecursionError):  # a stop string may have ended it early
                 choice["message"]["parsed"] = to_json(json.loads(choice["message"]["content"] or ""))
+
+
+def loop_failure(completion: ChatCompletion, config: GenerationConfig) -> Failure | None:
+    """The failure of an answer that was stopped in a loop, or that a back end let run on in one."""
+    if not config.stop_loops:
+        return None
+    for choice in completion["choices"]:
+        message, was_stopped = choice["message"], choice["finish_reason"] == "repetition"
+        loop = find_loop(message["content"] or "")
+        if loop is None and choice["finish_reason"] in (
+            "length",
+            "repetition",
+        ):  # it may never have left its thought
+            loop = find_loop(str(message.get("reasoning_content") or ""))
+        if loop or was_stopped:
+            what = f"{loop.unit[:60]!r} {loop.repeats:,} times" if loop else "itself"
+            tokens = completion["usage"]["completion_tokens"]
+            return Failure(ANSWER_LOOPED, f"the answer repeats {what} (after {tokens:,} tokens)", completion)
+    return None
 
 
 def cut_failure(

@@ -297,6 +297,8 @@ def _report_and_exit(summary: Summary, error_rows_at: str | None) -> NoReturn:
         print(f"The error rows are in {one_line(error_rows_at)}; --retry-failed runs them again.")
     if summary.errors["media_forbidden"]:
         print("For rows from object storage, see --allow-dir, --allow-bucket and --allow-private-addresses.")
+    if summary.errors["answer_looped"]:
+        print("A --temperature or --repetition-penalty may avoid a loop; --allow-loops accepts one.")
     if summary.cut_short:
         print("With a higher --max-tokens, --retry-truncated runs the cut rows again.")
     raise typer.Exit(_SOME_FAILED if summary.failed else 0)

@@ -132,10 +132,14 @@ def _print_answer(engine: Engine) -> GenerationResult:
 
 def _report_cut(result: GenerationResult, config: GenerationConfig) -> None:
     """Say so if the answer is not whole, and exit as a job with that row would."""
-    from mmproc.batch.answer import cut_failure
+    from mmproc.batch.answer import cut_failure, loop_failure
     from mmproc.protocols.openai.responses import chat_completion
 
-    if failure := cut_failure(chat_completion(result, model=""), config):
+    completion = chat_completion(result, model="")
+    if failure := loop_failure(completion, config):
+        print(f"error: {failure.message}", file=sys.stderr)
+        raise typer.Exit(_NOT_WHOLE)
+    if failure := cut_failure(completion, config):
         print(f"error: {failure.message}; see --max-new-tokens", file=sys.stderr)
         raise typer.Exit(_NOT_WHOLE)
     if result.finish_reason == "length":

@@ -42,6 +42,12 @@ class _GenerationFlags:
     ] = None
     num_beams: Annotated[int | None, _option("Search with this many beams.")] = None
     stop: Annotated[list[str] | None, _option("End the answer before this text. Repeat for more.")] = None
+    stop_loops: Annotated[
+        bool | None,
+        _option(
+            "End an answer that repeats itself, as an error. Default: in jobs.", "--stop-loops/--allow-loops"
+        ),
+    ] = None
     reasoning_max_tokens: Annotated[
         int | None, _option("Close a thinking model's thought after this many tokens.")
     ] = None

@@ -69,3 +69,5 @@ class StepOutput:
     """Set once, when the request has finished or failed."""
     events: tuple[ChoiceEvent, ...] = ()
     """For a request of `Engine.astream`."""
+    num_tokens: int = 0
+    """How many tokens an unfinished request's answer has so far."""

@@ -9,7 +9,7 @@ from typing import Literal
 from mmproc.errors import MMProcError
 from mmproc.protocols.formats.functions import ToolCall as ToolCall
 
-FinishReason = Literal["stop", "length", "error"]
+FinishReason = Literal["stop", "length", "repetition", "error"]
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,14 +1,23 @@
-"""Which cut answers fail, with mmproc's engine: in a job and in `mmproc generate`."""
+"""Which cut and looping answers fail, with mmproc's engine: in a job and in `mmproc generate`."""
 
 import json
 import shutil
+from contextlib import closing
+from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
 
-from mmproc.batch import run_batch
+from mmproc import MultiModalProcessor
+from mmproc.backends.engine import EngineBackend
+from mmproc.batch import Summary, progress, run_batch
+from mmproc.batch.answer import Answerer
+from mmproc.batch.job_options import JobOptions
+from mmproc.batch.prepare import Preparer
 from mmproc.cli.app import app
-from tests.batch.helpers import SCHEMA, read_output, schema_format
+from tests.batch.helpers import SCHEMA, read_output, schema_format, text_of
+from tests.batch.scripted import run_scripted
+from tests.support.waiting import wait_until
 
 
 def test_only_prose_at_the_users_own_limit_may_be_cut(checkpoint, tmp_path):
@@ -46,3 +55,40 @@ def test_generate_exits_3_where_a_row_would_fail(model, tmp_path, flags, exit_co
         app, ["generate", "-m", str(defaults.parent), "--device", "cpu", *flags, "Why?"]
     )
     assert done.exit_code == exit_code and "cut" in done.stderr, done.output
+
+
+@pytest.mark.slow
+def test_a_job_stops_a_loop_and_fails_its_row(model, tmp_path):
+    tokenizer = MultiModalProcessor.from_pretrained(model).tokenizer
+    word = max(range(len(tokenizer.backend.get_vocab(False))), key=lambda id: _length_as_word(tokenizer, id))
+    rows = {"stopped": {}, "twice": {"n": 2}, "allowed": {"stop_loops": False, "max_tokens": 900}}
+    rows = [{"id": name, "prompt": "Why?", "logit_bias": {word: 100}, **row} for name, row in rows.items()]
+    assert run_batch(model, rows, tmp_path / "out.jsonl", workers=1).errors == {"answer_looped": 2}
+
+    bodies = {name: line["response"]["body"] for name, line in read_output(tmp_path / "out.jsonl").items()}
+    reasons = {name: [choice["finish_reason"] for choice in body["choices"]] for name, body in bodies.items()}
+    assert reasons == {"stopped": ["repetition"], "twice": ["repetition"] * 2, "allowed": ["length"]}
+    assert bodies["stopped"]["usage"]["completion_tokens"] < 850
+
+
+def _length_as_word(tokenizer, token_id):
+    text = tokenizer.decode([token_id])
+    return len(text) if text.isascii() and text.strip().isalpha() else 0
+
+
+def test_a_loop_that_the_back_end_let_run_fails_and_a_table_does_not(model, tmp_path):
+    texts = ["The cat is asleep. " * 60 + "The end.", "| 0 | 0 | 0 | 0 |\n" * 100]
+    run_scripted(model, [{"prompt": "Read."}] * 2, tmp_path / "out.jsonl", texts=texts)
+    looped, table = read_output(tmp_path / "out.jsonl").values()
+    assert looped["error"]["code"] == "answer_looped" and text_of(looped) == texts[0]
+    assert table["error"] is None
+
+
+def test_progress_moves_before_any_row_has_ended(model, capsys, monkeypatch):
+    monkeypatch.setattr(progress, "_LINE_SECONDS", 0.001)
+    summary, preparer = Summary(), Preparer(model, JobOptions(workers=1), Path())
+    with closing(EngineBackend(preparer.processor, {})) as backend, progress.Progress(shown=True) as shown:
+        shown.enter("answering", summary, 5)
+        answerer = Answerer(backend, summary)
+        answerer.add("row", preparer({"prompt": "Why?", "logit_bias": {"70": 100}}))
+        wait_until(lambda: "0/5 rows, 1 running" in capsys.readouterr().err)

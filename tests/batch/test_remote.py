@@ -273,6 +273,8 @@ OPTIONS = [
     ],
     ({"logprobs": 3}, {"logprobs": True, "top_logprobs": 3}),
     ({"pad_token_id": 0}, {}),  # nothing is ever padded
+    ({"prediction": "Because."}, {}),  # it could only make the answer come sooner
+    ({"stop_loops": True}, {}),  # the job sees to that itself
     (
         {
             "num_beams": 4,

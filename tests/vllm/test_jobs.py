@@ -51,6 +51,7 @@ ALIKE = {
     "json": {"response_format": JSON, "max_new_tokens": 40},
     "call": {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False, "max_new_tokens": 80},
 }
+LOOP = {"logit_bias": {"70": 100}, "max_new_tokens": 3000, "stop_loops": True, "prediction": "g"}
 SAMPLED = {"do_sample": True, "temperature": 1.5, "top_k": 50, "top_p": 0.99, "min_p": 0.001, "seed": -1}
 SAMPLED["num_return_sequences"] = 3
 REFUSED = {
@@ -112,6 +113,8 @@ def outputs(model, tmp_path_factory):
         "messages": [{"role": "user", "content": [{"document": str(folder / "page.pdf")}]}],
     }
     rows["cut"] = {"response_format": JSON, "max_new_tokens": 2}
+    rows["loop"] = LOOP
+    rows["loops"] = LOOP | {"n": 2, "temperature": 0.5}
     ours = run(model, rows, folder / "ours.jsonl")
     rows |= REFUSED | {"sampled": SAMPLED, "sampled again": SAMPLED}
     return Outputs(ours, run(model, rows, folder / "vllm.jsonl", backend="vllm"))
@@ -144,6 +147,13 @@ def test_content_tokens_are_kept_a_cut_answer_fails_and_a_line_says_who_answered
     assert (vllms["backend"], vllms["dtype"], vllms["files"]) == ("vllm", "float32", ours["files"])
 
 
+def test_a_loop_is_stopped_where_mmprocs_engine_stops_it(outputs):
+    assert outputs.vllms["loop"]["error"] == outputs.ours["loop"]["error"]
+    for name in ("loop", "loops"):
+        assert outputs.vllms[name]["error"]["code"] == "answer_looped"
+        assert outputs.vllms[name]["response"]["body"]["usage"]["completion_tokens"] < 2000
+
+
 def test_samples_differ_and_a_seed_repeats_them(outputs):
     choices, _ = essence(outputs.vllms["sampled"])
     assert len({message["content"] for message, _ in choices}) == 3
@@ -151,9 +161,9 @@ def test_samples_differ_and_a_seed_repeats_them(outputs):
 
 
 def test_every_other_option_is_refused(outputs):
-    assert {name for options in (*ALIKE.values(), SAMPLED, *REFUSED.values()) for name in options} >= set(
-        TYPES
-    )
+    assert {
+        name for options in (*ALIKE.values(), LOOP, SAMPLED, *REFUSED.values()) for name in options
+    } >= set(TYPES)
     for words in REFUSED:
         error = outputs.vllms[words]["error"]
         assert error["code"] == "invalid_request" and words in error["message"]

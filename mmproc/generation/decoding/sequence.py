@@ -14,6 +14,7 @@ from mmproc.generation.decoding.grammar import Matcher
 from mmproc.generation.decoding.prompt import PromptTable
 from mmproc.generation.parsers import ReasoningParser
 from mmproc.protocols.config.settings import RequestSettings
+from mmproc.protocols.loops import CHECK_EVERY, ending_loop
 from mmproc.protocols.results import FinishReason
 
 _TAG_TOKENS = 32  # more than a start tag and the blanks after it take
@@ -138,8 +139,13 @@ class TokenSequence:
             self.finish_reason = "stop"
         if at_limit and (not self.finish_reason or token_id in settings.forced_last):
             self.finish_reason = "length"
+        if settings.config.stop_loops and may_stop and not self.finish_reason and self._is_looping():
+            self.finish_reason = "repetition"
         if self.finish_reason:
             self.text.finish()
+
+    def _is_looping(self) -> bool:
+        return len(self.token_ids) % CHECK_EVERY == 0 and ending_loop("".join(self.text.pieces)) is not None
 
     @property
     def _thinking(self) -> bool:

@@ -6,7 +6,7 @@ Each generation option is carried over into vLLM's `SamplingParams`, or refused.
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ from mmproc.processor import MultiModalProcessor
 from mmproc.protocols.config.generation_config import GenerationConfig, checkpoint_defaults, resolve
 from mmproc.protocols.config.room import answer_limit
 from mmproc.protocols.config.settings import RequestSettings
+from mmproc.protocols.loops import CHECK_EVERY, ending_loop
 from mmproc.protocols.results import Completion, GenerationResult, Usage
 
 # The options that vLLM's engine lacks, each with the value at which it asks for nothing.
@@ -45,6 +46,20 @@ class Question:
     settings: RequestSettings
     prompt: PromptTable
     """Only its tokens."""
+
+
+@dataclass
+class Reply:
+    """What vLLM has said to a question so far."""
+
+    output: Any = None
+    """Its `RequestOutput`s, joined."""
+    texts: dict[int, str] = field(default_factory=dict)
+    """Each answer's text, roughly: enough to see a loop in."""
+
+    @property
+    def num_tokens(self) -> int:
+        return sum(len(answer.token_ids) for answer in self.output.outputs) if self.output else 0
 
 
 class Interpreter:
@@ -74,6 +89,24 @@ class Interpreter:
         return Question(
             _sampling_params(settings, self._eos_ids, self._grammar(settings, prompt)), settings, prompt
         )
+
+    def take(self, question: Question, reply: Reply, output: Any) -> bool:
+        """Add the next `RequestOutput` to the reply. Returns whether it loops, and must be stopped."""
+        if reply.output is None:
+            reply.output = output
+        else:
+            reply.output.add(output, aggregate=True)
+        settings = question.settings
+        if output.finished or not settings.config.stop_loops:
+            return False
+        for answer in output.outputs:
+            text = reply.texts.get(answer.index, "") + self._vocabulary.decode(list(answer.token_ids))
+            reply.texts[answer.index] = text
+            if reply.num_tokens > settings.min_new_tokens and ending_loop(text):
+                for unfinished in reply.output.outputs:
+                    unfinished.finish_reason = unfinished.finish_reason or "repetition"
+                return True
+        return False
 
     def result(self, question: Question, output: Any) -> GenerationResult:
         """What a finished `RequestOutput` says."""
@@ -116,7 +149,7 @@ class Interpreter:
 
     def _completion(self, question: Question, answer: Any, index: int) -> Completion:
         """Take vLLM's tokens one by one. A run of `stop_token_ids`, which vLLM writes past, ends it here."""
-        if answer.finish_reason not in ("stop", "length"):
+        if answer.finish_reason not in ("stop", "length", "repetition"):
             raise GenerationError(f"vLLM ended the answer with {answer.finish_reason!r}")
         config = question.settings.config
         skipped = self._vocabulary.skipped(question.settings)
@@ -173,7 +206,8 @@ def _sampling_params(settings: RequestSettings, usual_eos_ids: tuple[int, ...], 
         logprobs=config.logprobs,
         structured_outputs=None if grammar is None else StructuredOutputsParams(grammar=grammar),
         thinking_token_budget=config.reasoning_max_tokens,
-        output_kind=RequestOutputKind.FINAL_ONLY,
+        output_kind=RequestOutputKind.DELTA,
+        stream_interval=CHECK_EVERY,
         **_distribution(config),
     )
 

@@ -78,6 +78,7 @@ class GenerationFields:
     tool_choice: Literal["none", "auto", "required"] | dict[str, Any] | None = None
     parallel_tool_calls: bool | None = None
     prediction: Annotated[str, Meta(max_length=1_000_000)] | None = None
+    stop_loops: bool | None = None
 
 
 TYPES: Mapping[str, Any] = get_type_hints(GenerationFields, include_extras=True)

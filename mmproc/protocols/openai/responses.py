@@ -16,6 +16,8 @@ ChatCompletion = dict[str, Any]
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 ANSWER_CUT = "answer_cut"
 """The code of an answer that is not whole."""
+ANSWER_LOOPED = "answer_looped"
+"""The code of an answer that repeats itself without end."""
 _CODES: tuple[tuple[type[Exception], str], ...] = (  # subclasses before their bases
     (errors.ContextLengthError, "context_length_exceeded"),
     (errors.LimitError, "limit_exceeded"),
@@ -36,7 +38,7 @@ class Failure(NamedTuple):
     """The kind of error. docs/batch.md lists them."""
     message: str
     completion: ChatCompletion | None = None
-    """A cut answer, as far as it got."""
+    """A cut or looping answer, as far as it got."""
 
     @classmethod
     def of(cls, error: Exception) -> Failure:
