@@ -21,6 +21,10 @@ _SMALL_FILES = (
     "vocab.json",
     "merges.txt",
     "*.ttf",
+    "modules.json",  # this and the next three are sentence-transformers'
+    "config_sentence_transformers.json",
+    "[0-9]_*/config.json",
+    "additional_chat_templates/*.jinja",
 )
 _GATED_ADVICE = "If the model is gated or private, get access on its page, and set HF_TOKEN or pass token"
 

@@ -7,10 +7,11 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
-from mmproc.errors import GenerationError, MMProcError
+from mmproc.errors import GenerationError, MMProcError, OptionError
 from mmproc.generation.events import StepOutput
 from mmproc.inputs import ModelInputs
 from mmproc.protocols.config.generation_config import GenerationConfig
+from mmproc.protocols.readouts import Readout
 from mmproc.protocols.results import GenerationResult
 
 
@@ -76,6 +77,10 @@ class ModelBackend(ABC, Generic[RequestT]):
 
         `config` has the checkpoint's defaults under it. `max_new_tokens` stands for all its limits on length.
         """
+
+    def prepare_reading(self, request_id: Hashable, inputs: ModelInputs, readout: Readout) -> RequestT:
+        """Like `prepare`, for a request that ends in a `ReadoutResult`."""
+        raise OptionError(f"the {self.info.backend} back end cannot give labels or vectors")
 
     @abstractmethod
     def add(self, request: RequestT) -> None:

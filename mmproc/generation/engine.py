@@ -5,13 +5,16 @@ from __future__ import annotations
 import logging
 import os
 import uuid
-from collections.abc import AsyncGenerator, Generator, Hashable, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Generator, Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
 
 from mmproc import checks
 from mmproc.checkpoint.files import FINE_TUNE_OPTIONS
 from mmproc.checkpoint.hub import HUB_OPTIONS
-from mmproc.errors import OptionError, RequestError
+from mmproc.errors import CheckpointError, OptionError, RequestError, located
 from mmproc.generation.backend import EngineInfo, PreparedRequest
 from mmproc.generation.dispatch import Dispatcher, Outbox
 from mmproc.generation.engine_options import ENGINE_OPTIONS, EngineOptions, refuse_unknown
@@ -19,11 +22,15 @@ from mmproc.generation.events import Event, StepOutput
 from mmproc.generation.feeding import Streamer, answer_all
 from mmproc.generation.loading import load_model, open_backend
 from mmproc.inputs import ModelInputs, require_family
-from mmproc.processor import MultiModalProcessor
+from mmproc.models.base import has_head
+from mmproc.processor import Messages, MultiModalProcessor
 from mmproc.protocols.config.generation_config import GenerationConfig, checkpoint_defaults, resolve
 from mmproc.protocols.config.room import answer_limit, prompt_limit
 from mmproc.protocols.config.tools import prompt_tools
+from mmproc.protocols.readouts import Classification, LabelTokens, Readout, ReadoutResult
 from mmproc.protocols.results import GenerationResult
+from mmproc.readouts.labels import Labeller
+from mmproc.readouts.retrieval import RELEVANT, Embedder, EmbedOptions, Reranker, input_list
 from mmproc.registry import ENCODINGS, family_name
 
 if TYPE_CHECKING:
@@ -43,6 +50,7 @@ class Engine:
         self.processor = processor
         self.defaults = checkpoint_defaults(processor.checkpoint, processor.tokenizer)
         self._family = family_name(processor.checkpoint)
+        self._has_head = has_head(model)
         options = {**_parsers(self._family), **options}
         self._backend = open_backend(model, processor, EngineOptions(**options))
         self._dispatcher = Dispatcher(self._backend)
@@ -145,6 +153,73 @@ class Engine:
                 _log.warning("conversation %d failed: %s", index, result.error)
         return results
 
+    def classify(
+        self, conversations: Iterable[Messages], labels: Sequence[str], **processor_options: Any
+    ) -> list[Classification]:
+        """For each conversation, how likely the answer is to start with each label. Nothing is generated.
+
+        A bad conversation fails alone: its result has `error` set, and a warning is logged.
+        """
+        listed = _conversation_list(conversations, "classify")
+        if any(isinstance(each, ModelInputs) for each in listed):
+            raise RequestError("classify takes messages, since the labels decide how the prompt ends")
+        labeller = Labeller(self.processor, labels)
+        classifications = []
+        for index, result in enumerate(self._read_all(labeller.prepare, listed, processor_options)):
+            if result.error:
+                _log.warning("conversation %d failed: %s", index, result.error)
+                classifications.append(Classification.failure(result.error))
+            else:
+                assert isinstance(result, ReadoutResult) and result.classification
+                classifications.append(result.classification)
+        return classifications
+
+    def embed(
+        self,
+        inputs: Iterable[Any],
+        pooling: str | None = None,
+        *,
+        instruction: str | None = None,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+        **processor_options: Any,
+    ) -> NDArray[np.float32]:
+        """(inputs, dimensions): a unit vector for each text, picture, file, dict of these, or conversation.
+
+        `pooling` is "last" or "mean". It and the instruction are by default the checkpoint's.
+        """
+        embedder = Embedder(self.processor, EmbedOptions(pooling, instruction, prompt_name, dimensions))
+        results = self._read_all(embedder.prepare, input_list("inputs", inputs), processor_options)
+        vectors = [result.vector for result in _all_or_raise("inputs", results)]
+        return np.array(vectors, np.float32) if vectors else np.empty((0, embedder.dimensions), np.float32)
+
+    def rerank(
+        self,
+        query: Any,
+        documents: Iterable[Any],
+        *,
+        instruction: str | None = None,
+        **processor_options: Any,
+    ) -> list[float]:
+        """For each document, in order: the probability that it is relevant to the query."""
+        reranker = Reranker(self.processor, instruction)
+        (query,) = input_list("query", [query])
+
+        def prepare(document: Any, **options: Any) -> tuple[ModelInputs, Readout]:
+            return reranker.prepare(reranker.messages(query, document), **options)
+
+        results = self._read_all(prepare, input_list("documents", documents), processor_options)
+        verdicts = [result.classification for result in _all_or_raise("documents", results)]
+        return [verdict.probabilities[RELEVANT] for verdict in verdicts if verdict]
+
+    def add_reading(self, inputs: ModelInputs, readout: Readout, request_id: Hashable) -> None:
+        """For mmproc's own jobs: like `add_request`, and the result is a `ReadoutResult`."""
+        self._dispatcher.add(self._reading(inputs, readout, request_id), self._outbox)
+
+    def astream_reading(self, inputs: ModelInputs, readout: Readout) -> AsyncGenerator[Event]:
+        """For mmproc's own server: like `astream`, and the only event is a `ReadoutResult`."""
+        return self._streamer.events(lambda: self._reading(inputs, readout, uuid.uuid4().hex))
+
     def stream(
         self, prompt: Conversation, config: GenerationConfig | None = None, **processor_options: Any
     ) -> Generator[str, None, GenerationResult]:
@@ -164,6 +239,41 @@ class Engine:
         return self._streamer.events(
             lambda: self._prepare(prompt, resolve(config, self.defaults), processor_options)
         )
+
+    def _read_all(
+        self,
+        prepare: Callable[..., tuple[ModelInputs, Readout]],
+        items: Sequence[Any],
+        processor_options: Mapping[str, Any],
+    ) -> list[GenerationResult]:
+        self._dispatcher.require_open()
+        refuse_unknown(processor_options, _CALL_OPTIONS)
+        options = {**processor_options, "max_model_len": self._limit(processor_options)}
+        return answer_all(
+            self._dispatcher,
+            lambda index: self._reading(*prepare(items[index], **options), uuid.uuid4().hex),
+            len(items),
+        )
+
+    def _reading(self, inputs: ModelInputs, readout: Readout, request_id: Hashable) -> PreparedRequest:
+        self._dispatcher.require_open()
+        require_family(inputs, self._family)
+        if isinstance(readout, LabelTokens):
+            self._require_head()
+        request: PreparedRequest = self._backend.prepare_reading(request_id, inputs, readout)
+        return request
+
+    def _require_head(self) -> None:
+        if not self._has_head:
+            raise CheckpointError(
+                f"{self.processor.checkpoint.name} has no language head, so it can only embed"
+            )
+
+    def _limit(self, processor_options: Mapping[str, Any]) -> int:
+        """The engine's context, or the call's if that is shorter."""
+        own = processor_options.get("max_model_len")
+        limit = self._backend.max_model_len
+        return limit if own is None else min(limit, checks.count("max_model_len", own))
 
     def _stream(self, request: PreparedRequest) -> Generator[str, None, GenerationResult]:
         outbox = Outbox()
@@ -194,9 +304,8 @@ class Engine:
             request_id = uuid.uuid4().hex
         elif not isinstance(request_id, Hashable):
             raise RequestError(f"request_id must be hashable, such as a string; got {request_id!r}")
-        limit = self._backend.max_model_len
-        if processor_options.get("max_model_len") is not None:
-            limit = min(limit, checks.count("max_model_len", processor_options["max_model_len"]))
+        self._require_head()
+        limit = self._limit(processor_options)
 
         if config.tools is None and isinstance(tools := processor_options.get("tools"), list | tuple):
             config = config.with_defaults(GenerationConfig(tools=tools))  # the parser needs their schemas
@@ -231,14 +340,23 @@ def _parsers(family: str) -> dict[str, Any]:
     return {"reasoning_parser": encoding.reasoning_parser, "tool_parser": encoding.tool_parser}
 
 
-def _conversation_list(prompts: Any) -> list[Conversation]:
+def _conversation_list(prompts: Any, method: str = "generate") -> list[Conversation]:
     """Refuses one conversation in place of a list of them, which is the usual mistake."""
     if isinstance(prompts, ModelInputs | Mapping | str) or not isinstance(prompts, Iterable):
-        raise RequestError(f"generate takes a list of conversations, got {type(prompts).__name__}")
+        raise RequestError(f"{method} takes a list of conversations, got {type(prompts).__name__}")
     conversations = list(prompts)
     if conversations and all(isinstance(entry, Mapping) for entry in conversations):
-        raise RequestError("generate takes a list of conversations; for one, pass [messages]")
+        raise RequestError(f"{method} takes a list of conversations; for one, pass [messages]")
     return conversations
+
+
+def _all_or_raise(name: str, results: Sequence[GenerationResult]) -> list[ReadoutResult]:
+    """An array has no place for an error, so the first one is raised, with its index."""
+    for index, result in enumerate(results):
+        if result.error:
+            with located(f"{name}[{index}]"):
+                raise result.error
+    return [result for result in results if isinstance(result, ReadoutResult)]
 
 
 def _config_list(config: Any, count: int) -> list[GenerationConfig]:

@@ -21,6 +21,7 @@ from transformers import GenerationMixin, LogitsProcessorList
 from mmproc.errors import ContextLengthError, GenerationError, MMProcError, OptionError
 from mmproc.generation.backend import EngineInfo, ModelBackend, as_mmproc_error, failed_output
 from mmproc.generation.decoding.prompt import PromptTable
+from mmproc.generation.decoding.reading import NO_DECODING, LabelRequest, checked_depth
 from mmproc.generation.decoding.request import EngineRequest, SequenceFactory
 from mmproc.generation.decoding.transcript import CompletionBuilder
 from mmproc.generation.device.devices import device_fault, is_out_of_memory
@@ -34,6 +35,7 @@ from mmproc.inputs import ModelInputs
 from mmproc.processor import MultiModalProcessor
 from mmproc.protocols.config.generation_config import GenerationConfig
 from mmproc.protocols.config.settings import RequestSettings, num_sequences
+from mmproc.protocols.readouts import Pooling, Readout
 
 Outcome = StepOutput | Exception | None
 
@@ -128,6 +130,10 @@ class _GenerateCall:
     def _take_token(self, input_ids: Tensor, logits: Tensor) -> Tensor:
         """Choose each live sequence's token, and return logits that leave `generate` no other."""
         live = self._request.live
+        if isinstance(self._request, LabelRequest):  # its labels are single tokens, so it ends here
+            logprobs = logits[0].float().log_softmax(0)[self._request.wanted(live[0])]
+            self._publish(self._request.advance([logprobs.tolist() if logprobs.isfinite().all() else []]))
+            raise _Ended
         rows = [self._sequences.index(sequence) for sequence in live]
         # A model may read tokens that it never writes, and the penalties look those up too.
         padding = (0, self._vocab_size - logits.shape[1])
@@ -226,6 +232,23 @@ class TransformersBackend(ModelBackend[_GenerateCall]):
         settings = RequestSettings(config, self._tokenizer, self._vocab_size, prompt.length, max_new_tokens)
         sequences = self._sequences.start(prompt, settings)
         request = EngineRequest(request_id, sequences, self._completions, reuses_pages=False)
+        return _GenerateCall(self._model, request, inputs, self._vocab_size)
+
+    def prepare_reading(self, request_id: Hashable, inputs: ModelInputs, readout: Readout) -> _GenerateCall:
+        if isinstance(readout, Pooling):
+            raise OptionError(f"the transformers back end cannot give vectors: {_REASON}")
+        if self._missing_adapter and inputs.token_type_ids.any():
+            raise pictures_refused(self._missing_adapter)
+        for label, spellings in readout.spellings.items():
+            if max(map(len, spellings)) > 1:
+                raise OptionError(
+                    f"the transformers back end scores only labels of one token, and {label!r} has more"
+                )
+        prompt = PromptTable(inputs, (), self._vocab_size)
+        depth = checked_depth(readout, prompt, self._vocab_size, self.max_model_len)
+        settings = RequestSettings(NO_DECODING, self._tokenizer, self._vocab_size, prompt.length, depth)
+        (root,) = self._sequences.start(prompt, settings)
+        request = LabelRequest(request_id, root, self._completions, readout, 1, reuses_pages=False)
         return _GenerateCall(self._model, request, inputs, self._vocab_size)
 
     def add(self, request: _GenerateCall) -> None:

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from contextlib import suppress
 from itertools import accumulate, islice
+from typing import Any
 
 import torch
 
-from mmproc.errors import DeviceError, GenerationError, MMProcError, OptionError
+from mmproc.errors import ContextLengthError, DeviceError, GenerationError, MMProcError, OptionError
 from mmproc.generation.backend import EngineInfo, ModelBackend, as_mmproc_error, failed_output
 from mmproc.generation.decoding.drafts import Drafter, share_rows
 from mmproc.generation.decoding.prompt import PromptTable
+from mmproc.generation.decoding.reading import NO_DECODING, LabelRequest, VectorRequest, checked_depth
 from mmproc.generation.decoding.request import EngineRequest, SequenceFactory
-from mmproc.generation.decoding.sequence import Choice
 from mmproc.generation.decoding.transcript import CompletionBuilder
 from mmproc.generation.device.devices import device_fault, is_out_of_memory
 from mmproc.generation.device.runner import Runner, RunResult
@@ -25,6 +27,7 @@ from mmproc.models import AttentionLayer, ModelAdapter
 from mmproc.processor import MultiModalProcessor
 from mmproc.protocols.config.generation_config import GenerationConfig
 from mmproc.protocols.config.settings import RequestSettings, num_sequences
+from mmproc.protocols.readouts import Pooling, Readout
 
 _TRIES_ALONE = 3
 _OVERLAP_GAIN = 0.15  # a guess at the host's share of a decode step: half a millisecond beside three
@@ -88,6 +91,27 @@ class PagedBackend(ModelBackend[EngineRequest]):
             request.drafter = Drafter(sequences[0], self._tokenizer, vocab_size)
         return request
 
+    def prepare_reading(self, request_id: Hashable, inputs: ModelInputs, readout: Readout) -> EngineRequest:
+        vocab_size, reuses = self.adapter.vocab_size, self._prefix_cache
+        prompt = PromptTable(inputs, self.adapter.token_extras, vocab_size, self._two_way)
+        depth = checked_depth(readout, prompt, vocab_size, self.max_model_len)
+        width = self._widest(prompt, depth)
+        settings = RequestSettings(NO_DECODING, self._tokenizer, vocab_size, prompt.length, depth)
+        (root,) = self._sequences.start(prompt, settings)
+        if isinstance(readout, Pooling):
+            return VectorRequest(request_id, root, self._completions, readout, reuses_pages=reuses)
+        return LabelRequest(request_id, root, self._completions, readout, width, reuses_pages=reuses)
+
+    def _widest(self, prompt: PromptTable, new_tokens: int) -> int:
+        """How many sequences of this prompt may run at once, if each grows by so many tokens."""
+        runner, width = self.runner, self.runner.max_seqs
+        while width:
+            with suppress(ContextLengthError):
+                if runner.capacity.max_new_tokens(prompt, width, runner.max_tokens) >= new_tokens:
+                    return width
+            width //= 2
+        raise ContextLengthError(f"this prompt of {prompt.length} tokens needs a larger kv_cache_tokens")
+
     def add(self, request: EngineRequest) -> None:
         self.scheduler.add(request)
         self._has_new_requests = True
@@ -114,7 +138,10 @@ class PagedBackend(ModelBackend[EngineRequest]):
         self.scheduler.commit(plan)
         self._budget.record_success()
         choices = iter(result.choices)
-        outputs = {each: self._record(each, list(islice(choices, len(each.live)))) for each in plan.ready}
+        outputs = {
+            each: self._record(each, result.readings.get(each) or list(islice(choices, len(each.live))))
+            for each in plan.ready
+        }
         if plan.drafts:
             self._check_drafts(plan, result, outputs)
         return [output for output in outputs.values() if output]
@@ -173,8 +200,8 @@ class PagedBackend(ModelBackend[EngineRequest]):
                 outputs[request] = _joined(outputs[request], self._record(request, [own]))
         self.scheduler.drop_drafts(plan)
 
-    def _record(self, request: EngineRequest, choices: list[list[Choice]]) -> StepOutput | None:
-        """Give a request the choices of each of its live sequences, and return what is new, if anything."""
+    def _record(self, request: EngineRequest, choices: list[list[Any]]) -> StepOutput | None:
+        """Give a request the choices or readings of its live sequences, and return what is new, if any."""
         request.features.clear()
         if not all(choices):
             # Perhaps from a NaN, which spreads to the earlier tokens of its chunk and to all who reuse them.
@@ -195,6 +222,8 @@ class PagedBackend(ModelBackend[EngineRequest]):
             self.scheduler.remove(request)
         elif request.live is not before:
             self.scheduler.replace(before, request.live)
+            if not request.live[0].computed:  # it goes back to its prompt, for more labels
+                self.scheduler.restart(request)
         return output
 
     def _recover(self, plan: StepPlan, error: Exception) -> list[StepOutput]:

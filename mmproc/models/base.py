@@ -16,6 +16,8 @@ from mmproc.media_item import MediaItem, View
 from mmproc.models.specs import AttentionLayer, CannotPageError, LayerSpec, RecurrentLayer
 from mmproc.models.tensors import patchify, upload
 
+_HEADLESS = "mmproc_headless"
+
 
 class Media(NamedTuple):
     """The placeholder tokens of one step."""
@@ -67,7 +69,11 @@ class ModelAdapter:
             )
         except Exception as error:  # transformers, safetensors and the hub client each raise their own
             raise CheckpointError(f"cannot load the weights of {checkpoint.name}: {error}") from error
-        if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
+        missing = sorted(report["missing_keys"])  # transformers would fill them with random numbers
+        if missing and _is_only_the_head(model, missing):
+            model.get_output_embeddings().weight = model.get_input_embeddings().weight  # frees its memory
+            setattr(model, _HEADLESS, True)
+        elif missing:
             raise CheckpointError(f"{checkpoint.name} lacks {len(missing)} weights, such as {missing[0]}")
         return model
 
@@ -152,6 +158,18 @@ class ModelAdapter:
         """(rows, vocabulary) float32."""
         logits: Tensor = self.model.get_output_embeddings()(hidden)
         return logits.float()
+
+
+def has_head(model: Any) -> bool:
+    """False for an embedding model that was saved without its language head."""
+    return not getattr(model, _HEADLESS, False)
+
+
+def _is_only_the_head(model: Any, names: Sequence[str]) -> bool:
+    head = model.get_output_embeddings()
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    is_own = head is not None and head.weight is not model.get_input_embeddings().weight
+    return is_own and all(parameters.get(name) is head.weight for name in names)
 
 
 def joined(features: Tensor | Sequence[Tensor]) -> Tensor:

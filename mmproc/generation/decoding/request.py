@@ -25,6 +25,11 @@ from mmproc.protocols.results import GenerationResult, Usage
 class EngineRequest:
     """One prompt and its sequences. The `live` ones are scheduled together, and gain a token together."""
 
+    chooses_tokens = True
+    """False for a request that only reads the model's output: see `reading.py`."""
+    sums_all_tokens = False
+    """Whether it needs the decoder's output for every token, and not only for the last."""
+
     def __init__(
         self,
         request_id: Hashable,

@@ -115,7 +115,7 @@ class DecoderMemory:
         """Every layer's part of a step. `tokens` are `packed.tokens` on the device."""
         layout, device = self.layout, self._adapter.device
         step = Step({}, token_extras=self._adapter.token_extras)
-        skips_tokens = bool(layout.tail) and packed.max_queries > 1
+        skips_tokens = bool(layout.tail) and packed.max_queries > 1 and not packed.needs_all_tokens
         if skips_tokens:
             step.last_rows = upload(packed.starts[1:] - 1, device)
         batches: dict[object, PagedBatch] = {}  # layers of one kind share a batch, and what it works out

@@ -64,6 +64,8 @@ class PackedStep:
     """The most tokens that one sequence brings."""
     windows: WindowPlaces | None
     state_moves: list[StateMove]
+    needs_all_tokens: bool = False
+    """Whether the output of every token is read, and not only that of each sequence's last."""
 
     def last_tokens(self) -> PackedStep:
         """The step as attention sees it if each sequence brings only its last query, and writes nothing."""
@@ -95,6 +97,7 @@ def pack(plan: StepPlan, page_size: int, window: int | None) -> PackedStep:
         max_queries=int(counts.max()),
         windows=_window_offsets(chunks, counts, window, page_size) if window else None,
         state_moves=plan.state_moves,
+        needs_all_tokens=any(chunk.request.sums_all_tokens for chunk in plan.chunks),
     )
 
 

@@ -20,6 +20,7 @@ from mmproc.generation.device.graphs import DecodeGraphs
 from mmproc.generation.device.memory import CPU_DEFAULTS, GPU_DEFAULTS, DecoderMemory, MemoryLayout, PoolSizer
 from mmproc.generation.device.packing import PackedStep, PackedTokens, one_token, pack
 from mmproc.generation.device.quantization import requantize
+from mmproc.generation.device.reading import Readings, read
 from mmproc.generation.device.sampling import choose
 from mmproc.generation.device.startup_checks import PORTABLE, passes
 from mmproc.generation.device.step import patch_decoder
@@ -46,7 +47,8 @@ class RunResult(NamedTuple):
     """What a step has computed."""
 
     choices: list[list[Choice]]
-    """For each live sequence of `plan.ready`, in order."""
+    """For each live sequence of `plan.ready`, in order, but for those of requests that read."""
+    readings: Readings
     draft_logits: Tensor | None = None
     """(tokens, vocabulary): what follows each token of `plan.drafts`, in order."""
 
@@ -164,30 +166,34 @@ class Runner:
                 "close the engine and make another"
             )
         with self._inference(), self.watch.in_eval_mode() if self.watch else nullcontext():
-            hidden, sequences = self._last_hidden(plan)
+            hidden, sequences, readings = self._last_hidden(plan)
             if not sequences:
-                return RunResult([])
+                return RunResult([], readings)
             logits = self.adapter.logits(hidden)
             if ahead:
-                return RunResult(self._choose_and_launch(logits, sequences, ahead))
-            return RunResult(choose(logits[: len(sequences)], sequences), logits[len(sequences) :])
+                return RunResult(self._choose_and_launch(logits, sequences, ahead), readings)
+            return RunResult(choose(logits[: len(sequences)], sequences), readings, logits[len(sequences) :])
 
-    def _last_hidden(self, plan: StepPlan) -> tuple[Tensor, list[TokenSequence]]:
-        """The sequences that are ready, and the decoder's output for their last tokens and for drafts."""
+    def _last_hidden(self, plan: StepPlan) -> tuple[Tensor, list[TokenSequence], Readings]:
+        """The decoder's output for drafts and for the sequences that choose now, those, and any readings."""
         last_chunks = [
-            index for index, chunk in enumerate(plan.chunks) if chunk.stop == chunk.sequence.length
+            index
+            for index, (request, sequence, _, stop) in enumerate(plan.chunks)
+            if stop == sequence.length and request.chooses_tokens
         ]
+        readings: Readings = {}
         if plan.rows_ahead is None:
             self.memory.copy_pages(plan)
             packed = pack(plan, self.capacity.page_size, self.capacity.window)
             hidden = self._forward(packed, self.vision.media(plan.chunks))
+            readings = read(self.adapter, hidden, plan.chunks, packed.starts)
             rows = packed.starts[1:][[*last_chunks, *range(len(plan.chunks), len(packed.lengths))]] - 1
         else:
             assert self._hidden_ahead is not None
             hidden, rows = self._hidden_ahead, np.array(plan.rows_ahead)
         if 0 < len(rows) < len(hidden):
             hidden = hidden[upload(rows, self.adapter.device)]
-        return hidden, [plan.chunks[index].sequence for index in last_chunks]
+        return hidden, [plan.chunks[index].sequence for index in last_chunks], readings
 
     def _choose_and_launch(
         self, logits: Tensor, sequences: list[TokenSequence], ahead: StepPlan

@@ -115,7 +115,10 @@ class Scheduler:
         Its tokens are not chosen yet. So each is planned as a draft, whose id the runner fills in.
         """
         only_decodes = not plan.drafts and all(
-            request.width == 1 and start >= request.prompt.length and stop == start + 1
+            request.width == 1
+            and request.chooses_tokens
+            and start >= request.prompt.length
+            and stop == start + 1
             for request, _, start, stop in plan.chunks
         )
         may_admit = bool(self.waiting) and len(self.running) < max_seqs
