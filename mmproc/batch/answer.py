@@ -41,7 +41,9 @@ def answer_locally(
         yield _outcomes(pool, Answerer(started, summary), summary)
 
 
-def _outcomes(pool: WorkerPool, answerer: Answerer[Row], summary: Summary) -> Iterator[tuple[Row, Outcome]]:
+def _outcomes(
+    pool: WorkerPool[Prepared], answerer: Answerer[Row], summary: Summary
+) -> Iterator[tuple[Row, Outcome]]:
     while True:
         while answerer.has_room:
             ready = pool.take(timeout=None if answerer.idle else 0)  # a busy model never waits for a row

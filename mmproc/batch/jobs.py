@@ -11,7 +11,7 @@ from typing import Any
 
 from mmproc import checks
 from mmproc.backends import backend_spec, server_spec
-from mmproc.backends.base import BackendSpec, Outcome
+from mmproc.backends.base import BackendSpec, Outcome, Prepared
 from mmproc.backends.engine import EngineBackend
 from mmproc.batch.answer import answer_locally
 from mmproc.batch.job_options import JobOptions, job_option_names
@@ -224,7 +224,7 @@ def _write_answer(row: Row, outcome: Outcome, ledger: Ledger, summary: Summary) 
         summary.cut_short += 1
 
 
-def _write_shards(pool: WorkerPool, writer: ShardWriter, index: Ledger, summary: Summary) -> None:
+def _write_shards(pool: WorkerPool[Prepared], writer: ShardWriter, index: Ledger, summary: Summary) -> None:
     while True:
         ready = pool.take(timeout=1)  # so that a slow row does not keep finished ones off the disk
         if ready is not None:

@@ -11,10 +11,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple, Self
+from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
-from mmproc.backends.base import Prepared
-from mmproc.batch.prepare import Preparer
+from mmproc.batch.job_options import JobOptions
 from mmproc.batch.rows.kinds import replace_sources
 from mmproc.batch.rows.row import Row
 from mmproc.batch.scratch import scratch_file, writing
@@ -40,6 +39,23 @@ _MOST_ROWS_AHEAD = 256
 _MOST_DOCUMENTS_AHEAD = 64  # each is an open file
 
 
+class _Result(Protocol):
+    @property
+    def nbytes(self) -> int: ...
+
+
+T = TypeVar("T", bound=_Result, covariant=True)
+
+
+class RowTask(Protocol[T]):
+    """What a worker does with each row, such as a `Preparer`. It pickles."""
+
+    options: JobOptions
+    media_policy: MediaPolicy
+
+    def __call__(self, row: Any) -> T | Failure: ...
+
+
 class _Work(NamedTuple):
     row: Row
     payload: bytes
@@ -49,7 +65,7 @@ class _Work(NamedTuple):
     """Held here so that it lasts until the row is prepared."""
 
 
-class WorkerPool:
+class WorkerPool(Generic[T]):
     """Prepares rows in worker processes, and gives each with its result in the order they are ready.
 
     A worker starts on a row only while less than `queue_bytes` is waiting, so the queue exceeds that by at
@@ -57,7 +73,7 @@ class WorkerPool:
     `rows` is read only on the consumer's thread, since many iterators need that.
     """
 
-    def __init__(self, preparer: Preparer, rows: Iterator[Row], workers: int | None = None) -> None:
+    def __init__(self, preparer: RowTask[T], rows: Iterator[Row], workers: int | None = None) -> None:
         options = preparer.options
         self._rows = rows
         self._queue_bytes = options.queue_bytes
@@ -68,7 +84,7 @@ class WorkerPool:
         self._todo = deque[_Work]()
         self._document: tuple[bytes, _SharedDocument] | None = None  # the one whose pages are being read
         self._todo_bytes = 0
-        self._ready = deque[tuple[Row, Prepared | Failure]]()
+        self._ready = deque[tuple[Row, T | Failure]]()
         self._ready_bytes = 0
         self._rows_ahead = 0  # read from the input, and not yet taken
         self._fault: Exception | None = None  # what stopped a worker's thread, for the consumer to raise
@@ -95,7 +111,7 @@ class WorkerPool:
         self._todo.clear()
         self._document = None
 
-    def __iter__(self) -> Iterator[tuple[Row, Prepared | Failure]]:
+    def __iter__(self) -> Iterator[tuple[Row, T | Failure]]:
         while ready := self.take():
             yield ready
 
@@ -108,7 +124,7 @@ class WorkerPool:
         """After a `take` that gave None: whether that is because every row has been taken."""
         return not self._rows_ahead
 
-    def take(self, timeout: float | None = None) -> tuple[Row, Prepared | Failure] | None:
+    def take(self, timeout: float | None = None) -> tuple[Row, T | Failure] | None:
         """The next outcome. None if there are no more, or if none was ready in time."""
         self._feed()
         with self._changed:
@@ -200,7 +216,7 @@ class WorkerPool:
                 self._changed.wait()
             return None
 
-    def _work(self, worker: Worker[Prepared]) -> None:
+    def _work(self, worker: Worker[T | Failure]) -> None:
         """The thread that keeps one worker busy."""
         try:
             while work := self._wait_for_work():
@@ -218,7 +234,7 @@ class WorkerPool:
             worker.close()
 
 
-def _size(outcome: Prepared | Failure) -> int:
+def _size(outcome: _Result | Failure) -> int:
     return 0 if isinstance(outcome, Failure) else outcome.nbytes
 
 

@@ -104,7 +104,7 @@ class _OpenRow:
 class _Turns:
     """A pool of workers that is handed rows one at a time."""
 
-    def __init__(self, pool: Any) -> None:
+    def __init__(self, pool: WorkerPool[_Turn]) -> None:
         self.pool = pool
         self.count = 0
         """Rows that were added and are not yet taken."""
@@ -116,7 +116,7 @@ class _Turns:
 
     def take(self, timeout: float) -> tuple[Row, _Turn | Failure] | None:
         self.pool.refill(self._waiting.popleft() for _ in range(len(self._waiting)))
-        ready: tuple[Row, _Turn | Failure] | None = self.pool.take(timeout)
+        ready = self.pool.take(timeout)
         self.count -= ready is not None
         return ready
 
@@ -128,16 +128,18 @@ class ProgramRunner:
     all the new rows that wait for the model.
     """
 
-    def __init__(self, program: Program, preparer: Preparer, backend: BackendSpec) -> None:
+    def __init__(
+        self, program: Program, preparer: Preparer, backend: BackendSpec, summary: Summary | None = None
+    ) -> None:
         self._model_name = preparer.processor.checkpoint.name
         self._most_ahead = _ROWS_AHEAD_OF_A_WORKER * preparer.options.workers
         self._open: dict[str, _OpenRow] = {}
         self._unsent = deque[tuple[tuple[str, int], Prepared]]()  # by the row's id and the question's index
-        task: Any = _TurnTaker(program, preparer)
+        task = _TurnTaker(program, preparer)
         with ExitStack() as stack:
             self._first, self._later = (_Turns(stack.enter_context(WorkerPool(task, iter(())))) for _ in "12")
             self._backend = stack.enter_context(closing(backend.start(preparer.processor)))
-            self.answerer = Answerer[tuple[str, int]](self._backend)
+            self.answerer = Answerer[tuple[str, int]](self._backend, summary)
             self._started = stack.pop_all()
 
     def close(self) -> None:
@@ -223,7 +225,7 @@ def run_locally(
     program: Program, rows: Iterator[Row], preparer: Preparer, backend: BackendSpec, summary: Summary
 ) -> Iterator[Iterator[tuple[Row, Outcome]]]:
     """Like `answer_locally`, for a job with a program."""
-    with closing(ProgramRunner(program, preparer, backend)) as runner:
+    with closing(ProgramRunner(program, preparer, backend, summary)) as runner:
         yield _outcomes(runner, rows, summary)
 
 

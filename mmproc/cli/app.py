@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from mmproc.cli import batch, cache, generate, inspect, serve
+from mmproc.cli import batch, cache, generate, inspect, report, serve
 from mmproc.cli.commands import with_plain_help
 from mmproc.errors import MMProcError, format_warning, one_line
 
@@ -23,6 +23,7 @@ app = typer.Typer(
 app.add_typer(with_plain_help(generate.app))
 app.add_typer(with_plain_help(inspect.app))
 app.add_typer(with_plain_help(batch.app))
+app.add_typer(with_plain_help(report.app))
 app.add_typer(with_plain_help(serve.app))
 app.add_typer(with_plain_help(cache.app), name="cache")
 
