@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from contextlib import suppress
+from dataclasses import replace
 from itertools import accumulate, islice
 from typing import Any
 
@@ -315,7 +316,7 @@ def _joined(first: StepOutput | None, second: StepOutput | None) -> StepOutput |
     """What two tokens of one request brought, as one output."""
     if first is None or second is None:
         return first or second
-    return StepOutput(first.request_id, first.text + second.text, second.result, first.events + second.events)
+    return replace(second, text=first.text + second.text, events=first.events + second.events)
 
 
 def _as_refusal(error: Exception) -> MMProcError:

@@ -92,3 +92,5 @@ def test_progress_moves_before_any_row_has_ended(model, capsys, monkeypatch):
         answerer = Answerer(backend, summary)
         answerer.add("row", preparer({"prompt": "Why?", "logit_bias": {"70": 100}}))
         wait_until(lambda: "0/5 rows, 1 running" in capsys.readouterr().err)
+        assert [*answerer.step(), *answerer.step()] == []
+        wait_until(lambda: "0/5 rows, 1 running (2 tokens so far)" in capsys.readouterr().err)

@@ -71,7 +71,8 @@ class EngineRequest:
             return self._finish(self._sequences)
         piece = self._take_new_text(self.live[0]) if self.width == 1 else ""
         events = self._read(self._sequences) if self.wants_events else ()
-        return StepOutput(self.id, piece, events=events) if piece or events else None
+        num_tokens = len(self.live[0].token_ids)
+        return StepOutput(self.id, piece, None, events, num_tokens) if piece or events else None
 
     def _read(self, sequences: list[TokenSequence]) -> tuple[ChoiceEvent, ...]:
         """What is new in the sequences that are to be returned."""
