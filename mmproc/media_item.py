@@ -157,6 +157,8 @@ class MediaItem:
     """
     box_formats: Sequence[BoxFormat] = field(default=(), repr=False)
     """How the family's models write boxes and points."""
+    text_layer: str = field(default="", repr=False)
+    """The text that a PDF holds for this page, on one line, if the call had `return_text_layers=True`."""
 
     @property
     def num_tokens(self) -> int:

@@ -185,12 +185,14 @@ class MultiModalProcessor:
         max_model_len: int | None = None,
         overflow: Overflow = "error",
         return_turns: bool = False,
+        return_text_layers: bool = False,
         **misspelt: Any,
     ) -> ModelInputs:
         """Pack one conversation. With `max_model_len`, `overflow` says how to leave room for a new token.
 
         `continue_final_message` leaves the last message open, for the model to go on writing it.
         `return_turns` fills in the result's `turns`: the token range of each message.
+        `return_text_layers` fills in the `text_layer` of each PDF page's item, which the engine drafts from.
         """
         _refuse_misspelt(misspelt, MultiModalProcessor.__call__)
         chat = RawChat(
@@ -201,7 +203,13 @@ class MultiModalProcessor:
             continue_final_message,
             chat_template,
         )
-        options = CallOptions(mm_processor_kwargs, max_model_len, overflow, return_turns=return_turns)
+        options = CallOptions(
+            mm_processor_kwargs,
+            max_model_len,
+            overflow,
+            return_turns=return_turns,
+            return_text_layers=return_text_layers,
+        )
         return self._pipeline.process(chat, options).inputs
 
     def plan(self, messages: Messages, **options: Any) -> Plan:

@@ -59,6 +59,8 @@ class Pipeline:
             planned, items = self.parse_and_plan(raw, options, open_sources, remember_uuids=True)
             placements = planned.draft.placements
             loaded = self.loader.load_items([(items[placed.part], placed.plan) for placed in placements])
+            if options.return_text_layers:
+                loaded = self.loader.with_text_layers(loaded, [items[placed.part] for placed in placements])
         return Processed(self._pack(planned, loaded, options), planned.draft)
 
     def plan(self, raw: RawPrompt, options: CallOptions) -> Plan:

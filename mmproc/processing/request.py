@@ -59,11 +59,13 @@ class CallOptions:
     completion: Ints = field(default_factory=lambda: np.empty(0, np.int64))
     """Tokens that follow the prompt, and count toward its length."""
     return_turns: bool = False
+    return_text_layers: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.overflow, str) or self.overflow not in POLICIES:
             raise OptionError(checks.unknown("overflow policy", self.overflow, POLICIES))
         checks.flag("return_turns", self.return_turns)
+        checks.flag("return_text_layers", self.return_text_layers)
         if self.max_model_len is not None:
             object.__setattr__(self, "max_model_len", checks.count("max_model_len", self.max_model_len))
 

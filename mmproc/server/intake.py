@@ -48,7 +48,7 @@ class Intake:
 
         options = self._call_options(request)
         limit = prompt_limit(self._max_model_len, options["overflow"], request.config)
-        inputs = self._processor(request.messages, max_model_len=limit, **options)
+        inputs = self._processor(request.messages, max_model_len=limit, return_text_layers=True, **options)
         if _has_media_options(request):
             self._check_item_sizes(inputs)
         prepared = Prepared(len(inputs), request.config, inputs, as_function_call=request.as_function_call)

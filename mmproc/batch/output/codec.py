@@ -163,6 +163,8 @@ def _describe_item(item: MediaItem) -> Description:
         description["source_box"] = item.source_box
     if item.facts:
         description["facts"] = dict(item.facts)
+    if item.text_layer:
+        description["text_layer"] = item.text_layer
     return description
 
 

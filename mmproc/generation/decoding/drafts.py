@@ -119,7 +119,8 @@ class Drafter:
         self._history = _History(_as_string(sequence.prompt.token_ids), _REPEAT_CHANCES)
         self._prediction = source(sequence.settings.config.prediction or "")
         self._prediction.matched = _IN_PLACE_TOKENS  # the answer is expected to start as it does
-        self._sources = [each for each in (self._prediction, self._history) if each.tokens]
+        pages = source(" ".join(item.text_layer for item in sequence.prompt.items if item.text_layer))
+        self._sources = [each for each in (self._prediction, pages, self._history) if each.tokens]
 
     def guess(self, most: int, least_chance: float) -> list[Guess]:
         """Up to `most` tokens, each likelier than `least_chance`."""

@@ -44,6 +44,10 @@ class Picture(ABC):
         Given `at_least`, a format that can decode a smaller picture more quickly may go down to that size.
         """
 
+    def text_layer(self) -> str:
+        """The text that the file holds for this picture, as a PDF does for a page."""
+        return ""
+
     def salvage(self, options: DecodeOptions) -> Pixels | None:
         """What is left of a picture that `decode` refused as damaged, or None if nothing is."""
         return None

@@ -112,6 +112,11 @@ class ImageReader:
                 pixels = stretch(pixels, self._square_size)
             return upright(pixels, picture.orientation)
 
+    def text_layer(self) -> str:
+        """The text that a PDF holds for this page, on one line. Any other picture has none."""
+        with self._source.reading():
+            return self._picture.text_layer()
+
     def _decode_or_salvage(self, at_least: Size | None) -> Pixels:
         size = at_least if at_least and self._picture.is_drawn else self._picture.size
         try:
@@ -234,3 +239,6 @@ class PdfPicture(Picture):
         if at_least and at_least[0] <= width and at_least[1] <= height:
             return self._pdf.draw(self._page, at_least)
         return self._pdf.draw(self._page, self.size)
+
+    def text_layer(self) -> str:
+        return self._pdf.text(self._page)

@@ -36,6 +36,10 @@ class Keys:
         frames = None if plan.frames is None else (plan.frames.indices, plan.frames.times)
         return self._hash(f"({source!r}, {_plan_text(plan)}, {frames!r}, {fingerprint!r})")
 
+    def of_text_layer(self, digest: bytes, decoder: str, page: int) -> str:
+        """The key of a page's text, which is the same at any size."""
+        return self._hash(repr(("text layer", digest, decoder, page)))
+
     def of_uuid(self, modality: Modality, uuid: str | None, dpi: float | None = None) -> str:
         """The key of the record that says which source a uuid stands for. A PDF has one for each `dpi`."""
         subject: tuple[object, ...] = ("uuid", modality, uuid)

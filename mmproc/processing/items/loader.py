@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mmproc.cache import Cache, seal
-from mmproc.errors import LimitError, UuidMissError, located
+from mmproc.errors import DecodeError, LimitError, UuidMissError, located
 from mmproc.image_processors import ImageProcessor, ItemPlan, Pixels
 from mmproc.media import DecodeOptions
 from mmproc.media_item import MediaItem
@@ -21,6 +22,7 @@ from mmproc.processing.parts import MediaPart
 from mmproc.threads import in_threads
 
 Planned = tuple[Item, ItemPlan]
+_MOST_CHARACTERS = 100_000  # of a text layer; a dense page has a tenth of that
 
 
 class Loaded(NamedTuple):
@@ -72,6 +74,31 @@ class Loader:
             media_items.append(self._media_item(plan, key, pixels[key]))
             sentences.extend(f"{item.part.where}: {loss}" for loss in losses.get(key, ()))
         return Loaded(media_items, sentences)
+
+    def with_text_layers(self, loaded: Loaded, items: Sequence[Item]) -> Loaded:
+        """The loaded items of these, each with its `text_layer`."""
+        pairs = zip(loaded.items, items, strict=True)
+        return loaded._replace(
+            items=[replace(each, text_layer=self._text_layer(item)) for each, item in pairs]
+        )
+
+    def _text_layer(self, item: Item) -> str:
+        """It only speeds the engine up, so text that is damaged, or gone from the cache, is no error."""
+        kind, header = item.part.kind, item.header
+        if not kind.may_have_text(header):
+            return ""
+        key = self.keys.of_text_layer(item.digest(), header.decoder, header.page)
+        if self.cache is not None and (entry := self.cache.get([key])[0]) is not None:
+            return entry.tobytes().decode()[:-1]
+        if item.reader is None:
+            return ""
+        try:
+            data = kind.text_layer(item.reader)[:_MOST_CHARACTERS].encode(errors="ignore")
+        except DecodeError:
+            return ""
+        if self.cache is not None:
+            self.cache.put({key: np.frombuffer(data + b"\n", np.uint8)})  # so that no entry is empty
+        return data.decode()
 
     def without_pixels(self, planned: Sequence[Planned]) -> list[MediaPart]:
         """The parts that have neither data to decode nor pixels in the cache."""

@@ -135,6 +135,14 @@ class MediaKind(ABC, Generic[H, R]):
         """The planned image or frames whole, for another processor. They may be reduced as far as `size`."""
         raise RequestError(f"{self.name} cannot be handed to another processor as pictures")
 
+    def may_have_text(self, header: H) -> bool:
+        """Whether the source is of a format that holds text beside what it shows."""
+        return False
+
+    def text_layer(self, reader: R) -> str:
+        """That text."""
+        return ""
+
     # Storing, for a part that comes with only its uuid
 
     @abstractmethod

@@ -79,6 +79,12 @@ class ImageKind(MediaKind[ImageHeader, ImageReader]):
     def pictures(self, reader: ImageReader, plan: ItemPlan, size: Size) -> Iterator[Pixels]:
         yield reader.decode(at_least=size)
 
+    def may_have_text(self, header: ImageHeader) -> bool:
+        return "pdfium" in header.decoder
+
+    def text_layer(self, reader: ImageReader) -> str:
+        return reader.text_layer()
+
     def store_header(self, header: ImageHeader) -> StoredHeader:
         """Version 1 gave images the layout of a video's record, so the last three values never vary.
 
