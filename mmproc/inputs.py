@@ -36,9 +36,12 @@ class ModelInputs:
     input_ids: Ints = field(repr=False)
     """(N,)"""
     token_type_ids: Ints = field(repr=False)
-    """(N,): 0 for text, and else the token type of the item's kind: 1 image, 2 video."""
+    """(N,): 0 for text, and else the token type of the item's kind: 1 image, 2 video, 3 audio."""
     position_ids: Ints = field(repr=False)
-    """(3, N): time, row and column. The rows are equal for a family with 1-D positions."""
+    """(3, N): time, row and column. The rows are equal for a family with 1-D positions.
+
+    They are float32 where a family times frames in fractions of a position, and this prompt has any.
+    """
     items: tuple[MediaItem, ...] = ()
     """In prompt order."""
     token_extras: Mapping[str, Ints] = field(default_factory=dict, repr=False)
@@ -70,14 +73,14 @@ class ModelInputs:
         return np.array([item.grid_thw for item in self.items], np.int64).reshape(-1, 3)
 
     @property
-    def next_position(self) -> int:
+    def next_position(self) -> Any:
         """The position, on all three axes, of the first token after the prompt."""
-        return int(self.position_ids.max(initial=-1)) + 1
+        return self.position_ids[:, -1:].max(initial=-1).item() + 1
 
     def with_tokens(self, token_ids: Sequence[int]) -> ModelInputs:
         """A copy with text tokens appended at continuing positions."""
         count = len(token_ids)
-        positions = np.tile(self.next_position + np.arange(count), (3, 1))
+        positions = np.tile(self.next_position + np.arange(count, dtype=self.position_ids.dtype), (3, 1))
         return replace(
             self,
             input_ids=np.concatenate([self.input_ids, np.asarray(token_ids, np.int64)]),

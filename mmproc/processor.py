@@ -49,7 +49,7 @@ _T = TypeVar("_T")
 
 
 class MultiModalProcessor:
-    """Turns messages with images and videos into a model's inputs. It is thread-safe, and it pickles."""
+    """Turns messages with pictures and sound into a model's inputs. It is thread-safe, and it pickles."""
 
     def __init__(
         self,
@@ -106,7 +106,7 @@ class MultiModalProcessor:
         with _reading_settings(checkpoint, [type(encoding), type(family)]):
             modalities = list(family.options)
             planner = Planner(family, limits)
-            presets = {modality: family.preset(modality) for modality in modalities}
+            presets = {name: {} if name == "audio" else family.preset(name) for name in modalities}
             media_options = planner.with_kwargs(presets, mm_processor_kwargs)
             self.encoding = encoding
             self.tokenizer = encoding.tokenizer
@@ -287,8 +287,9 @@ class MultiModalProcessor:
         """For each modality the model takes, the most placeholder tokens one item has in `seq_len` tokens."""
         self._require_native("get_mm_max_tokens_per_item")
         seq_len = checks.count("seq_len", seq_len)
-        return {
-            modality: min(self._pipeline.family.max_tokens(modality, options), seq_len)
+        family = self._pipeline.family
+        return {  # no option makes a sound longer or shorter than it is
+            modality: seq_len if modality == "audio" else min(family.max_tokens(modality, options), seq_len)
             for modality, options in self._pipeline.media_options.items()
         }
 
@@ -375,9 +376,7 @@ def _refuse_misspelt(misspelt: Mapping[str, Any], method: Callable[..., object])
 
 def _item_limits(limit_mm_per_prompt: Any) -> dict[Modality, int]:
     given = checks.mapping("limit_mm_per_prompt", limit_mm_per_prompt)
-    checks.known_names(given, [*MEDIA_KINDS, "audio"], "modality")
-    if given.get("audio") is not None:  # servers set it for every model; with no audio, any limit holds
-        checks.integer("limit_mm_per_prompt['audio']", given["audio"])
+    checks.known_names(given, MEDIA_KINDS, "modality")
     limits = {name: kind.max_items for name, kind in MEDIA_KINDS.items()}
     for modality in limits:
         if given.get(modality) is not None:

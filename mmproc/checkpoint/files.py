@@ -151,9 +151,20 @@ class Checkpoint:
         return tuple(architectures)
 
     def model_setting(self, name: str) -> Any:
-        """A language-model setting, which config.json has at its top level or under `text_config`."""
-        value = (self.config.get("text_config") or {}).get(name)
+        """A language-model setting, which config.json has at its top level or under `text_config`.
+
+        A model that also speaks has that inside the config of its *thinker*, the part that writes.
+        """
+        writer = self.config.get("thinker_config") or self.config
+        value = (writer.get("text_config") or {}).get(name)
         return self.config.get(name) if value is None else value
+
+    def audio_config(self) -> dict[str, Any]:
+        """The feature extractor's settings. Older checkpoints have them in one file with the images'."""
+        saved = self.json("processor_config.json")
+        settings = saved.get("feature_extractor") or saved.get("audio_processor")
+        settings = settings or self.json("preprocessor_config.json")
+        return {name: value for name, value in settings.items() if value is not None}
 
     def media_config(self, modality: str) -> dict[str, Any]:
         """The settings for "image" or "video", from the first file that transformers would take them from."""

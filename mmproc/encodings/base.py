@@ -66,6 +66,8 @@ class Encoding(ABC):
     """Those of `media_arrays` that the model takes as lists, and not as tensors."""
     packable: ClassVar[bool] = False
     """Whether transformers' model keeps training examples in one row apart, given `packed_positions`."""
+    needs_positions: ClassVar[bool] = False
+    """Whether a training batch must bring `position_ids`, since the model cannot always work them out."""
     takes_packed_bounds: ClassVar[bool] = True
     """Whether the model may also be given those examples' bounds, which flash attention reads."""
 
@@ -97,6 +99,13 @@ class Encoding(ABC):
         with located(f"{type(self).__name__}.expand"):
             pieces = self.expand(plan, number)
             return Expansion.of(pieces, self.placeholders[plan.modality], plan.num_tokens)
+
+    def expansions_with_sound(
+        self, video: ItemPlan, sound: ItemPlan, number: int
+    ) -> tuple[Expansion, Expansion]:
+        """For a video and for its sound. The first has the text of both. By default the sound follows."""
+        frames, heard = self.expansion(video, number), self.expansion(sound, 0)
+        return replace(frames, text=frames.text + heard.text), replace(heard, text="")
 
     def lead_in(self, plan: ItemPlan, number: int = 0) -> str:
         """The text just before an item's first run. It tells apart modalities that share a placeholder."""

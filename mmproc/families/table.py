@@ -210,6 +210,7 @@ FAMILIES: Mapping[str, Family] = {
         recipe="paddleocr-vl",
     ),
     "qianfan_ocr": Family("internvl", "QianfanImageProcessor", "QianfanEncoding"),
+    "qwen2_5_omni": Family("qwen_omni", "Omni25ImageProcessor", "Omni25Encoding", "Omni25Adapter"),
     "qwen2_5_vl": Family(
         "qwen2",
         "Qwen25ImageProcessor",
@@ -230,6 +231,7 @@ FAMILIES: Mapping[str, Family] = {
     ),
     "qwen3_5": _QWEN35._replace(vllm=Vllm("Qwen3_5", video_lead=1)),
     "qwen3_5_moe": _QWEN35._replace(vllm=Vllm("Qwen3_5Moe", video_lead=1)),
+    "qwen3_omni_moe": Family("qwen_omni", "Omni3ImageProcessor", "Omni3Encoding", "Omni3Adapter"),
     "qwen3_vl": _QWEN3._replace(vllm=Vllm("Qwen3VL", video_lead=1), fastdeploy="qwen3_vl"),
     "qwen3_vl_moe": _QWEN3._replace(vllm=Vllm("Qwen3VLMoe", video_lead=1), fastdeploy="qwen3_vl"),
     "qwen4": _QWEN35._replace(model=None),
@@ -262,8 +264,8 @@ RECIPES: Mapping[str, str] = {
 # Models with no family. A key is a `model_type`, or else the architecture of a maker's layout that has the
 # `model_type` of a family.
 OTHER_TYPES: Mapping[str, OtherType] = {
-    # These take audio too. Qwen's *thinker* is its model without the voice.
     "phi4_multimodal": OtherType("Phi4MultimodalForCausalLM", picture_adapter="vision-lora"),
+    # These two have families, but no auto class loads their *thinker*, the model without its voice.
     "qwen2_5_omni": OtherType("Qwen2_5OmniThinkerForConditionalGeneration"),
     "qwen3_omni_moe": OtherType("Qwen3OmniMoeThinkerForConditionalGeneration"),
     # These need their makers' own code.

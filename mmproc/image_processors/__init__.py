@@ -3,6 +3,7 @@
 from mmproc.checks import Check, choice, count, flag, positive
 from mmproc.frames import Clip, Frames, strided_steps
 from mmproc.image_processors.base import ImageProcessor, ImageProcessorRegistry, cut_into_tiles
+from mmproc.image_processors.hearing import Hearing
 from mmproc.image_processors.media_options import SAMPLING, MediaOptions, edges
 from mmproc.image_processors.patches import (
     CLIP_COLOURS,
@@ -39,6 +40,7 @@ __all__ = [
     "ClipBudgetImageProcessor",
     "Frames",
     "Grid",
+    "Hearing",
     "ImageProcessor",
     "ImageProcessorRegistry",
     "ItemPlan",

@@ -13,6 +13,7 @@ from mmproc.checkpoint.files import Checkpoint
 from mmproc.checks import Check
 from mmproc.errors import CheckpointError
 from mmproc.frames import Clip, Frames
+from mmproc.image_processors.hearing import AUDIO_OPTIONS, Hearing
 from mmproc.image_processors.media_options import MediaOptions, layered
 from mmproc.image_processors.plan import ItemPlan
 from mmproc.kernel.layout import Order, PatchLayout, Pixels
@@ -36,6 +37,8 @@ class ImageProcessor(ABC):
     """The options that OpenAI's `"detail": "low"` stands for."""
     coordinate_range: ClassVar[int | None] = None
     """See `MediaItem.coordinate_range`."""
+    hearing: Hearing | None = None
+    """What `read_hearing` gave. With it, `options` has "audio" too, of which no other method need know."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.settings: dict[Modality, dict[str, Any]] = {
@@ -56,6 +59,13 @@ class ImageProcessor(ABC):
                         f"a setting of {checkpoint.name} is malformed: {name} must be a number, "
                         f"or one for each colour, got {settings[name]!r}"
                     )
+        if hearing := self.read_hearing(checkpoint):
+            self.hearing = hearing
+            self.options = {**self.options, "audio": AUDIO_OPTIONS}  # type: ignore[misc]
+
+    def read_hearing(self, checkpoint: Checkpoint) -> Hearing | None:
+        """How sound becomes features, if this checkpoint's model can hear."""
+        return None
 
     def read(self, checkpoint: Checkpoint, modality: Modality) -> dict[str, Any]:
         """The checkpoint's settings for a modality."""
@@ -120,7 +130,7 @@ class ImageProcessor(ABC):
 
     def fingerprint(self, plan: ItemPlan) -> str:
         """Whatever shapes the pixels besides the plan and the source. It goes into the cache key."""
-        return self.filter(plan.modality)
+        return repr(self.hearing) if plan.modality == "audio" else self.filter(plan.modality)
 
     def filter(self, modality: Modality) -> Filter:
         """The checkpoint's resampling filter."""

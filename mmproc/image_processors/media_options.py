@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,8 @@ _ALIASES = {
     "video_start": "start_time",
     "video_end": "end_time",
     "sample_fps": "source_fps",
+    "audio": "use_audio_in_video",
+    "load_audio_from_video": "use_audio_in_video",
 }
 # FastDeploy's options for a whole processor, with the group that each belongs to.
 _PREFIXED = {
@@ -51,11 +54,11 @@ def rate(name: str, value: Any) -> float:
 
 def edges(*names: str) -> Check:
     """A check for transformers' `size` option: a mapping from some of `names` to counts."""
+    return partial(_edges, names)  # which pickles
 
-    def check(name: str, value: Any) -> dict[str, int]:
-        return checked(checks.mapping(name, value), dict.fromkeys(names, checks.count), f"key of {name}")
 
-    return check
+def _edges(names: Iterable[str], name: str, value: Any) -> dict[str, int]:
+    return checked(checks.mapping(name, value), dict.fromkeys(names, checks.count), f"key of {name}")
 
 
 def times(name: str, value: Any) -> tuple[float, ...]:

@@ -25,14 +25,19 @@ from mmproc.processing.spellings import (
     described,
     file_source,
     holds_objects,
-    is_frames_with_metadata,
+    is_one_item,
 )
 
 Message = dict[str, Any]
 Part = dict[str, Any]
 
 MEDIA_FIELDS = {field: spelling.name for spelling in all_spellings() for field in spelling.fields}
-OPTION_FIELDS = {option: spelling.name for spelling in all_spellings() for option in spelling.options}
+OPTION_FIELDS = {
+    option: [each.name for each in all_spellings() if option in each.options]
+    for spelling in all_spellings()
+    for option in spelling.options
+}
+"""Each field that says which piece of media to read, and the kinds that it applies to."""
 CONVERSATION_FIELDS = ("messages", "prompt", "conversations")
 """Where a record has several, the first counts."""
 CALL_FIELDS = ("tools", "chat_template_kwargs", "mm_processor_kwargs")
@@ -85,7 +90,13 @@ def read_example(example: Any, *, allow_text_only: bool = False) -> Conversation
     options = {name: decoded(name, record[name]) for name in CALL_FIELDS if not is_empty(record.get(name))}
     conversation = Conversation(messages, options, unlearnt)
 
+    with_sound = record.pop("audio") if isinstance(record.get("audio"), bool) else None
+    if isinstance(record.get("audio"), Mapping) and "voice" in record["audio"]:
+        raise RequestError("'audio' is not supported as a voice to answer in: the model writes only text")
     _place_media(messages, record)
+    for part in _parts(messages) if with_sound is not None else ():
+        if _kind_of(part) == "video":
+            part.setdefault("audio", with_sound)
     _apply_options(messages, record)
     empty = [name for name in MEDIA_FIELDS if name in record]
     if empty and _conversation_field(record) == "prompt" and not conversation.media_kinds:
@@ -315,7 +326,7 @@ def _sources(record: Mapping[str, Any], spelling: Spelling) -> list[Any]:
     sources = []
     for name in filled:
         value = cells[name]
-        is_one = (spelling.list_is_one and name == spelling.fields[0]) or is_frames_with_metadata(value)
+        is_one = (spelling.list_is_one and name == spelling.fields[0]) or is_one_item(value)
         listed = list(value) if holds_objects(value) and not is_one else [value]
         if gaps := [index for index, source in enumerate(listed) if is_empty(source)]:
             raise RequestError(f"{name}[{gaps[0]}] is empty")
@@ -373,11 +384,11 @@ def _prepend_to_question(messages: list[Message], parts: list[Part]) -> None:
 
 def _apply_options(messages: list[Message], record: Mapping[str, Any]) -> None:
     """Give a field such as `start_time` to each part of its kind."""
-    for name, kind in OPTION_FIELDS.items():
+    for name, kinds in OPTION_FIELDS.items():
         if is_empty(record.get(name)):
             continue
         for part in _parts(messages):
-            if _kind_of(part) != kind:
+            if (kind := _kind_of(part)) not in kinds:
                 continue
             value = seconds(name, record[name]) if name.endswith("_time") else record[name]
             if name in part and part[name] != value:

@@ -122,10 +122,10 @@ def _template_fields(fields: dict[str, Any], index: int) -> dict[str, Any]:
     """A message's other fields, under the names that templates read."""
     if not fields:
         return fields
+    if isinstance(fields.get("audio"), Mapping) and "id" in fields["audio"]:
+        raise RequestError("audio is not supported by its id at OpenAI; give its transcript as the content")
     if misplaced := [name for each in all_spellings() for name in each.fields if name in fields]:
         raise RequestError(f"{misplaced[0]!r} is not a field of a message; put media in its content")
-    if "audio" in fields:
-        raise RequestError("audio is not supported; give its transcript as the content")
     fields = plain_data(fields)
     calls = fields.pop("tool_calls", [])
     if not isinstance(calls, list):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import PurePath
 from typing import Any
 
@@ -41,6 +42,17 @@ class MediaPart:
     def kind(self) -> MediaKind[Any, Any]:
         return kind_named(self.modality)
 
+    @cached_property
+    def sound(self) -> SoundPart | None:
+        """For a video, the part that stands for its sound, whether or not it turns out to have any."""
+        if self.modality != "video":
+            return None
+        return SoundPart("audio", f"{self.where}, its sound", self.source, self.uuid)
+
+
+class SoundPart(MediaPart):
+    """A video's sound. It is in no message and has no marker: it goes where its video goes."""
+
 
 @dataclass(frozen=True, eq=False)
 class DocumentPart(MediaPart):
@@ -66,8 +78,6 @@ def parse_part(part: Any, where: str) -> str | MediaPart:
         types = _part_types()
         spelling = fields.pop("type", next((name for name in types if name in fields), None))
         if not isinstance(spelling, str) or spelling not in types:
-            if str(spelling) in ("audio", "audio_url", "input_audio"):
-                raise RequestError(f"mmproc takes no audio, so it cannot read this {spelling!r} part")
             raise RequestError(checks.unknown("part type", spelling, types))
         if spelling in _TEXT_TYPES:
             return _text("refusal" if spelling == "refusal" else "text", fields)
@@ -83,8 +93,6 @@ def parse_multimodal_data(data: Any) -> list[MediaPart]:
     parts = []
     for modality, given in data.items():
         entries = _entries(given)
-        if modality == "audio" and not entries:
-            continue
         with located("multimodal_data"):
             own_types = kind_named(modality).spellings[0].types
         for index, entry in enumerate(entries):
@@ -113,7 +121,7 @@ def _part_types() -> dict[str, str]:
 
 def _entries(given: Any) -> list[Any]:
     """One modality's entries of `multimodal_data`, where a lone one needs no list."""
-    if spellings.holds_objects(given) and not spellings.is_frames_with_metadata(given):
+    if spellings.holds_objects(given) and not spellings.is_one_item(given):
         return list(given)
     return [] if given is None else [given]
 
@@ -134,6 +142,8 @@ def _text(name: str, fields: dict[str, Any]) -> str:
 
 def _media(modality: Modality, fields: dict[str, Any], where: str) -> MediaPart:
     _lift(f"{modality}_url", fields)
+    if modality == "audio":
+        _lift_input_audio(fields)
     names = (modality, f"{modality}_url", "url", "path", "base64", "bytes")
     source, implied = kind_named(modality).read_source(_pop_source(fields, names))
     fields = implied | fields
@@ -183,6 +193,16 @@ def _lift(name: str, fields: dict[str, Any]) -> None:
         if twice := inner.keys() & fields.keys():
             raise RequestError(f"{min(twice)} is given both in the part and inside {name}")
         fields |= inner
+
+
+def _lift_input_audio(fields: dict[str, Any]) -> None:
+    """OpenAI's `input_audio` has base64 `data`, or from some clients a URL. The content tells the format."""
+    _lift("input_audio", fields)
+    fields.pop("format", None)
+    if data := valid_text(fields.pop("data", ""), "data"):
+        fields["url" if "://" in data[:16] else "base64"] = data
+    elif "input_audio" in fields:
+        fields["audio"] = fields.pop("input_audio")
 
 
 def _pop_source(fields: dict[str, Any], names: tuple[str, ...]) -> Any:

@@ -89,7 +89,10 @@ def with_pictures(pipeline: Pipeline, raw: RawChat, options: CallOptions) -> Pic
 
 def _pictures(pipeline: Pipeline, item: Item, plan: ItemPlan, prompt_items: Sequence[Item]) -> Pictures:
     if plan.modality not in ("image", "video"):  # all that the other processors are sent
-        raise RequestError(f"{item.part.where}: {plan.modality} cannot be handed to another processor")
+        advice = '; "audio": false leaves it out' if plan.facts.get("of_video") else ""
+        raise RequestError(
+            f"{item.part.where}: {plan.modality} cannot be handed to another processor{advice}"
+        )
     width, height = size = _size_to_send(pipeline, item, plan, prompt_items)
     count = 1 if plan.frames is None else len(plan.frames)
     is_what_the_model_sees = plan.shape == (count, height, width) and not plan.stamped

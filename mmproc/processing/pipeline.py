@@ -16,11 +16,12 @@ from mmproc.limits import Limits
 from mmproc.processing.items.loader import Loaded, Loader
 from mmproc.processing.items.opening import Item, Opener
 from mmproc.processing.items.planner import OptionsByModality, Planner
+from mmproc.processing.items.soundtracks import Soundtracks
 from mmproc.processing.items.uuids import Uuids
 from mmproc.processing.parts import MediaPart
 from mmproc.processing.prompt.overflow import Fitter, PlannedPrompt, lost_question, without_overlong_text
 from mmproc.processing.prompt.packer import Draft, Packer, Plans
-from mmproc.processing.prompt.parser import ChatPrompt, PromptForm, PromptParser
+from mmproc.processing.prompt.parser import ChatPrompt, IdsPrompt, PromptForm, PromptParser
 from mmproc.processing.prompt.turns import TurnFinder
 from mmproc.processing.request import CallOptions, Plan, PlannedItem, RawPrompt
 
@@ -86,14 +87,30 @@ class Pipeline:
         """The first two steps. The items' sources stay open for as long as `stack` lasts."""
         prompt, early_changes = without_overlong_text(self.parser.parse(raw, stack), options)
         items = self._read_headers(prompt.parts, options, stack, remember_uuids=remember_uuids)
+        left_out: Mapping[MediaPart, str] = {}
+        if any(part.sound for part in prompt.parts):
+            soundtracks = Soundtracks(self.family, self.opener, self.loader, self._deafness(prompt))
+            sounds, left_out = soundtracks.find(items.values(), remember=remember_uuids)
+            items = {**items, **{sound.part: sound for sound in sounds}}
         planned = self._plan(prompt, items, options)
         changes = [*early_changes, *planned.draft.changes]
+        changes += [left_out[placed.part] for placed in planned.draft.placements if placed.part in left_out]
         if lost := lost_question(planned):
             warnings.warn(f"{lost}; raise max_model_len, or try overflow='shrink'", stacklevel=4)
             changes.append(lost)
         if changes:
             planned = planned._replace(draft=replace(planned.draft, changes=tuple(changes)))
         return planned, items
+
+    def _deafness(self, prompt: PromptForm) -> str | None:
+        """Why the prompt's videos cannot have their sound, if they cannot."""
+        if self.family.hearing is None:
+            return "this model cannot hear"
+        if not self.is_native:
+            return "this model takes sound only as an audio part"
+        if self.parser.item_limits["audio"] == 0:
+            return "limit_mm_per_prompt allows no audio"
+        return "prompt_token_ids has no place for it" if isinstance(prompt, IdsPrompt) else None
 
     def _read_headers(
         self, parts: Sequence[MediaPart], options: CallOptions, stack: ExitStack, *, remember_uuids: bool
@@ -166,6 +183,7 @@ def _planned_item(item: Item, plan: ItemPlan, spans: tuple[Span, ...]) -> Planne
         timestamps=None if plan.frames is None else plan.frames.times,
         fps=None if plan.frames is None else plan.frames.fps,
         nbytes=plan.nbytes,
+        seconds=plan.facts.get("seconds"),
     )
 
 
@@ -177,7 +195,8 @@ class _Replanner:
     items: Items
 
     def plans(self, parts: Sequence[MediaPart]) -> Plans:
-        return self.planner.plans([self.items[part] for part in parts])
+        with_sounds = dict.fromkeys(each for part in parts for each in (part, part.sound) if each)
+        return self.planner.plans([self.items[part] for part in with_sounds if part in self.items])
 
     def smaller(self, part: MediaPart, plan: ItemPlan, scale: float) -> ItemPlan:
         return self.planner.smaller(self.items[part], plan, scale, list(self.items.values()))

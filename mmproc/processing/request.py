@@ -86,7 +86,9 @@ class PlannedItem:
     timestamps: tuple[float, ...] | None
     fps: float | None
     nbytes: int
-    """The memory that its resized pixels will take."""
+    """The memory that its resized pixels, or its features, will take."""
+    seconds: tuple[float, float] | None = None
+    """For audio, where it starts and ends in its source."""
 
     @property
     def num_tokens(self) -> int:

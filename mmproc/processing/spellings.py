@@ -10,6 +10,7 @@ import numpy as np
 
 from mmproc import checks
 from mmproc.errors import LimitError, located
+from mmproc.media.audio.reader import is_array_with_rate
 
 _JOINED_FRAMES = re.compile(r"data:video/jpeg;base64,", re.IGNORECASE)
 
@@ -88,6 +89,11 @@ def is_frames_with_metadata(value: Any) -> bool:
     is_record = hasattr(metadata, "frames_indices") or isinstance(metadata, Mapping)
     are_frames = isinstance(frames, list | tuple) or hasattr(frames, "__array__")
     return are_frames and is_record and "fps" in _metadata_fields(metadata)
+
+
+def is_one_item(value: Any) -> bool:
+    """Whether this pair is one item with its timing, and not a list of two."""
+    return is_frames_with_metadata(value) or is_array_with_rate(value)
 
 
 def video_source(value: Any) -> tuple[Any, dict[str, Any]]:

@@ -72,8 +72,8 @@ def test_other_folders_versions_and_damage_are_refused(model, checkpoint, folder
             call()
 
     [shard] = out.glob("*.safetensors")
-    save_file(load_file(shard), shard, {"format": "mmproc.inputs", "version": "3"})
-    with pytest.raises(BatchError, match="'version': '3'"):
+    save_file(load_file(shard), shard, {"format": "mmproc.inputs", "version": "9"})
+    with pytest.raises(BatchError, match="'version': '9'"):
         Shards(out)[0]
     shard.write_bytes(shard.read_bytes()[:-1])
     with pytest.raises(BatchError, match=f"{shard.name}.*damaged"):

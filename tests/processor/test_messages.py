@@ -79,7 +79,7 @@ def test_bot_is_assistant(load):
         ([{"role": "user", "contnet": "b"}], r"messages\[0\]: the message has no content"),
         ([{"role": "user", "content": 5}], r"messages\[0\]: content must be"),
         ([{"role": "user", "content": "a", "images": ["x"]}], "put media in its content"),
-        ([user("a", {"type": "audio", "audio": "x"})], r"content\[1\]: mmproc takes no audio"),
+        ([user("a", {"type": "audio", "audio": "x"})], r"content\[1\]: this model does not take audio"),
         ([user("a", {"type": "picture"})], r"content\[1\]: unknown part type 'picture'"),
         ([user({"type": "text", "text": 3})], r"content\[0\]: text must be a string"),
         ([user({"type": "text", "text": "a", "image": "x"})], "a text part takes no 'image'"),

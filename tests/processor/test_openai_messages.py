@@ -100,7 +100,7 @@ def test_parsed_arguments_cannot_make_up_an_item(load):
         (said("user", None), "has no content"),
         ({"role": "assistant", "text": "A"}, "has no content, and has 'text'"),
         (said("assistant", None, audio={"id": "a"}), "audio is not supported"),
-        (user({"type": "input_audio", "input_audio": {"data": "", "format": "wav"}}), "'input_audio'"),
+        (user({"type": "input_audio", "input_audio": {"data": "AA", "format": "wav"}}), "not take audio"),
         (user({"type": "file", "file": {"file_id": "file-1"}}), "send its content as file_data"),
         (calling({"function": {"arguments": "{}"}}), "needs a function with a name"),
         (calling({"function": {"name": "f", "arguments": '{"a": '}}), "call to 'f' must be a JSON object"),

@@ -92,9 +92,6 @@ def _check_row_fields(fields: Mapping[str, Any], conversation: Conversation) -> 
             require_supported(name, value, _ENVELOPE_VALUES[name])
         if name in ID_FIELDS and as_id(value) is None:
             raise RequestError(f"{name} must be a non-empty string or an integer, got {value!r}")
-        if (
-            name in OPTION_FIELDS
-            and not is_empty(value)
-            and OPTION_FIELDS[name] not in conversation.media_kinds
-        ):
-            raise RequestError(f"{name!r} applies to a {OPTION_FIELDS[name]!r}, and the row has none")
+        kinds = OPTION_FIELDS.get(name)
+        if kinds and not is_empty(value) and conversation.media_kinds.isdisjoint(kinds):
+            raise RequestError(f"{name!r} applies to a {' or '.join(map(repr, kinds))}, and the row has none")

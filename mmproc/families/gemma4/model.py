@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from mmproc.families.gemma4.sound import pieces_of
 from mmproc.inputs import MediaItem
 from mmproc.models import AttentionLayer, CannotPageError, Media, PictureAdapter, upload
 
@@ -45,11 +47,19 @@ class Gemma4Adapter(PictureAdapter):
 
     def encode_item(self, item: MediaItem) -> Sequence[Tensor]:
         """An item's frames are alike, so they need none of the padding that transformers' processor adds."""
+        if item.modality == "audio":
+            return [self._encode_sound(piece) for piece in pieces_of(item.values, item.facts["frames"])]
         frames, rows, columns = item.grid_thw
         patches = self.patches(item).view(frames, rows * columns, -1)
         y, x = np.divmod(np.arange(rows * columns), columns)
         positions = upload(np.column_stack([x, y]), self.device).expand(frames, -1, -1)
         return list(self.model.model.get_image_features(patches, positions, return_dict=True).pooler_output)
+
+    def _encode_sound(self, piece: NDArray[np.float32]) -> Tensor:
+        features = upload(piece[None], self.device).to(self.dtype)
+        mask = torch.ones(features.shape[:2], dtype=torch.bool, device=self.device)
+        heard: Tensor = self.model.model.get_audio_features(features, mask, return_dict=True).pooler_output[0]
+        return heard
 
     def decode(
         self, input_ids: Tensor, positions: Tensor, media: Media | None, arguments: Mapping[str, Any]

@@ -9,12 +9,15 @@ from typing import Any, ClassVar
 import numpy as np
 
 from mmproc import checks
+from mmproc.checkpoint.files import Checkpoint
+from mmproc.families.gemma4.sound import MelHearing, RawHearing
 from mmproc.image_processors import (
     SAMPLING,
     Check,
     Clip,
     Frames,
     Grid,
+    Hearing,
     ImageProcessor,
     ItemPlan,
     MediaOptions,
@@ -50,6 +53,12 @@ class Gemma4ImageProcessor(ImageProcessor):
     }
     low_detail: ClassVar[MediaOptions] = {"max_soft_tokens": _BUDGETS[0]}
     coordinate_range = 1000
+    hearing_type: ClassVar[type[Hearing]] = MelHearing
+
+    def read_hearing(self, checkpoint: Checkpoint) -> Hearing | None:
+        """The larger models have a feature extractor's settings too, but no audio tower."""
+        has_tower = checkpoint.config.get("audio_config") is not None
+        return self.hearing_type.of(checkpoint.audio_config()) if has_tower else None
 
     def preset(self, modality: Modality) -> MediaOptions:
         return {"max_soft_tokens": _budget("max_soft_tokens", self.settings[modality]["max_soft_tokens"])}
@@ -128,6 +137,8 @@ class Gemma4ImageProcessor(ImageProcessor):
 
 class UnifiedImageProcessor(Gemma4ImageProcessor):
     """The model has no vision tower, and reads each token's whole square as one patch."""
+
+    hearing_type = RawHearing
 
     def patches_per_side(self, modality: Modality) -> int:
         return 1

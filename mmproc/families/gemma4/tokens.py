@@ -10,8 +10,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mmproc.encodings import Arrays, Checkpoint, Encoding, Ints, ItemPlan, MediaItem, ModelInputs, Tokenizer
+from mmproc.encodings import (
+    Arrays,
+    Checkpoint,
+    Encoding,
+    Ints,
+    ItemPlan,
+    MediaItem,
+    ModelInputs,
+    Pieces,
+    Run,
+    Tokenizer,
+)
 from mmproc.encodings.vllm import Field, Fields, VllmItem
+from mmproc.families.gemma4.sound import padded_features
 from mmproc.grounding import JsonFormat
 from mmproc.kernel.operations import empty_patches, patchify
 from mmproc.protocols.formats.calls import Cursor, ToolCallParser, literal
@@ -136,10 +148,18 @@ class Gemma4Encoding(Encoding):
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
         super().__init__(checkpoint, tokenizer)
         named = tokenizer.named_tokens
-        self.placeholders = {"image": named.get("image_token", "<|image|>"), "video": "<|video|>"}
+        self.placeholders = {
+            "image": named.get("image_token", "<|image|>"),
+            "video": "<|video|>",
+            "audio": named.get("audio_token", "<|audio|>"),
+        }
+        self._around_sound = named.get("boa_token", "<|audio>"), named.get("eoa_token", "<audio|>")
         self._start, self._end = named.get("boi_token", "<|image>"), named.get("eoi_token", "<image|>")
 
-    def expand(self, plan: ItemPlan, number: int = 0) -> str:
+    def expand(self, plan: ItemPlan, number: int = 0) -> Pieces:
+        if plan.modality == "audio":
+            start, end = self._around_sound
+            return [piece for tokens in plan.facts["tokens"] for piece in (start, Run(tokens), end)]
         picture = self._start + self.placeholders[plan.modality] + self._end
         if plan.frames is None:
             return picture
@@ -153,6 +173,8 @@ class Gemma4Encoding(Encoding):
         if videos := [item for item in inputs.items if item.modality == "video"]:
             arrays["pixel_values_videos"], arrays["video_position_ids"] = _padded_patches(videos)
             arrays["num_frames_per_video"] = np.array([len(item.pixels) for item in videos], np.int64)
+        if sounds := [item for item in inputs.items if item.modality == "audio"]:
+            arrays["input_features"], arrays["input_features_mask"] = padded_features(sounds)
         return arrays
 
     @classmethod

@@ -10,6 +10,7 @@ import numpy as np
 
 from mmproc.errors import RequestError
 from mmproc.inputs import Ints, ModelInputs, Span
+from mmproc.models.tensors import pack_positions
 
 # The columns of a prompt's table. Between them they hold all that a token's KV depends on.
 TOKEN = 0
@@ -23,7 +24,7 @@ EXTRAS = slice(9, None)
 class PromptTable:
     """A prompt with one row for each token. Steps are packed from the rows, and page keys digest them.
 
-    With `two_way`, each span of placeholders attends to all of itself, so it must be computed in one piece.
+    With `two_way`, each span of a picture attends to all of itself, so it must be computed in one piece.
     """
 
     def __init__(
@@ -31,7 +32,7 @@ class PromptTable:
     ) -> None:
         self.length = len(inputs)
         self.items = inputs.items
-        self.next_position = inputs.next_position
+        self.next_position = int(pack_positions(np.array(inputs.next_position)))
         if not self.length:
             raise RequestError("the prompt is empty")
         outside = inputs.input_ids[(inputs.input_ids < 0) | (inputs.input_ids >= vocab_size)]
@@ -39,24 +40,26 @@ class PromptTable:
             raise RequestError(f"token id {outside[0]} is outside the model's {vocab_size} tokens")
         self.table = np.zeros((self.length, EXTRAS.start + len(extras)), np.int64)
         self.table[:, TOKEN] = inputs.input_ids
-        self.table[:, POSITIONS] = inputs.position_ids.T
+        self.table[:, POSITIONS] = pack_positions(inputs.position_ids).T
         for column, name in enumerate(extras, EXTRAS.start):
             if inputs.items and name not in inputs.token_extras:
                 raise RequestError(f"this model needs token_extras[{name!r}] with images and videos")
             self.table[:, column] = inputs.token_extras.get(name, 0)
         self._mark_items()
-        self.two_way_spans = [span for item in self.items for span in item.spans] if two_way else []
+        pictures = [item for item in self.items if item.is_picture] if two_way else []
+        self.two_way_spans = [span for item in pictures for span in item.spans]
         for offset, length in self.two_way_spans:
             before = np.arange(length)
             self.table[offset : offset + length, REACH] = np.column_stack([before, before[::-1]])
 
     def _mark_items(self) -> None:
-        end = 0
+        """Two items' spans may alternate, as those of a video and its sound do."""
         for item in self.items:
             identity = np.frombuffer(blake2b(item.key.encode(), digest_size=16).digest(), np.int64)
-            marked = 0
+            marked = end = 0
             for offset, length in item.spans:
-                if offset < end or length < 0 or offset + length > self.length:
+                is_taken = self.table[offset : offset + length, ITEM].any()
+                if offset < end or length < 0 or offset + length > self.length or is_taken:
                     raise RequestError(f"the {item.modality}'s span at {offset} overlaps another or the end")
                 end = offset + length
                 self.table[offset:end, ITEM] = identity

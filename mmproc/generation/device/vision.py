@@ -74,6 +74,7 @@ class VisionCache:
             first_row += chunk.stop - chunk.start
         if not overlaps:
             return None
+        overlaps.sort(key=lambda overlap: overlap.step_rows[0])  # two items' spans may alternate
         by_key = self._features({overlap.item.key: overlap.item for overlap in overlaps})
         for overlap in overlaps:
             overlap.request.features[overlap.item.key] = by_key[overlap.item.key]

@@ -226,16 +226,7 @@ class Delegate:
             raise CheckpointError(
                 f"{self.name} makes {prompts} prompts of one, so it is not for a chat model"
             )
-        if "video_second_per_grid" in output:
-            self._set_time_steps(output["video_second_per_grid"], media)
         return {name: value for name, value in output.items() if name not in _NOT_FOR_THE_MODEL}
-
-    def _set_time_steps(self, seconds_per_step: Any, media: Sequence[Decoded]) -> None:
-        """Qwen Omni's processor ignores a video's metadata, and takes every video to be at 2 fps."""
-        frames_per_step = self._processor.video_processor.temporal_patch_size
-        rates = [item.frames.fps for item in media if item.frames is not None]
-        for number, fps in enumerate(rates):
-            seconds_per_step[number] = frames_per_step / fps
 
     def _raise_for_item_at_fault(self, media: Sequence[Decoded], keywords: Keywords) -> None:
         """transformers does not say which item it refused, so each is tried alone."""

@@ -35,7 +35,7 @@ _DEFAULT_FPS, _DEFAULT_MAX_FRAMES = 2, 32  # where transformers would take every
 _ONE_TOKEN = (1, 1, 1)
 _OWN_OPTIONS = {
     *SAMPLING,
-    *(name for kind in MEDIA_KINDS.values() for name in kind.source_options),
+    *(name for kind in MEDIA_KINDS.values() for name in (*kind.source_options, *kind.shared_options)),
     "low_detail",
 }
 

@@ -7,6 +7,7 @@ part's own.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from mmproc import checks
@@ -20,6 +21,7 @@ from mmproc.image_processors.media_options import (
 from mmproc.limits import Limits
 from mmproc.processing.items.opening import Item
 from mmproc.processing.kinds import kind_named
+from mmproc.processing.kinds.audio import AudioHeader
 from mmproc.processing.parts import MediaPart
 from mmproc.processing.spellings import as_list
 
@@ -37,7 +39,7 @@ class Planner:
     def with_kwargs(self, general: OptionsByModality, mm_processor_kwargs: Any) -> OptionsByModality:
         """Lay the options over `general`. Those in `images_kwargs` or `videos_kwargs` reach one modality."""
         given = checks.mapping("mm_processor_kwargs", mm_processor_kwargs)
-        tables = self._family.options
+        tables = {modality: self._table(modality) for modality in self._family.options}
         with located("mm_processor_kwargs"):
             shared = grouped_by_modality(given)
             scoped = {}
@@ -81,7 +83,21 @@ class Planner:
     def plans(self, items: Sequence[Item]) -> dict[MediaPart, ItemPlan]:
         """Each item's plan in a prompt of exactly these items. With fewer, the plans may be others."""
         modalities = [item.part.modality for item in items]
+        if modalities.count("audio") > 1:
+            items = self._knowing_longest_sound(items)
         return {item.part: self.plan_item(item, modalities) for item in items}
+
+    def _knowing_longest_sound(self, items: Sequence[Item]) -> list[Item]:
+        """A family may pad each sound to the longest, as transformers does, and that can add a token."""
+        lengths = {}
+        for item in items:
+            if isinstance(item.header, AudioHeader):
+                with located(item.part.where):
+                    lengths[item] = len(item.header.window(self._family, item.options))
+        longest = {"longest_sound": max(lengths.values())}
+        return [
+            replace(item, options={**item.options, **longest}) if item in lengths else item for item in items
+        ]
 
     def plan_item(self, item: Item, modalities: Sequence[Modality]) -> ItemPlan:
         """The item's plan in a prompt whose items have these modalities."""
@@ -105,16 +121,22 @@ class Planner:
     ) -> MediaOptions:
         if not given:
             return general
-        layer = self._family.settle(modality, checked(given, self._family.options[modality]))
+        layer = self._settled(modality, checked(given, self._table(modality)))
         return self._family.layered(general, layer)
 
     def _with_own_options(self, general: MediaOptions, part: MediaPart) -> MediaOptions:
-        table = {**self._family.options[part.modality], **part.kind.source_options, "detail": _detail}
+        table = {**self._table(part.modality), **part.kind.source_options, "detail": _detail}
         own = checked(part.options, table, f"{part.modality} option for this model")
         if own.pop("detail", None) == "low":
             general = self._family.layered(general, self._family.low_detail)
         own = part.kind.own_options(own, general, part.source)
-        return self._family.layered(general, self._family.settle(part.modality, own))
+        return self._family.layered(general, self._settled(part.modality, own))
+
+    def _table(self, modality: Modality) -> Mapping[str, checks.Check]:
+        return {**self._family.options[modality], **kind_named(modality).shared_options}
+
+    def _settled(self, modality: Modality, options: dict[str, Any]) -> MediaOptions:
+        return options if modality == "audio" else self._family.settle(modality, options)
 
 
 def _split_rates(

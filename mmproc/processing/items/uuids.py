@@ -45,7 +45,7 @@ class Uuids:
         """Store a record for each item with a uuid. If its pixels are never cached, that is only a miss."""
         named = [item for item in opened if item.part.uuid is not None]
         if named and self.loader.cache is not None:
-            self.loader.cache.put({self._key(item.part, item.options): _to_record(item) for item in named})
+            self.loader.cache.put({self._key(item.part, item.options): to_record(item) for item in named})
 
     def _recall(self, parts: Sequence[tuple[MediaPart, MediaOptions]], opened: Sequence[Item]) -> list[Item]:
         """Items for the parts whose uuid is known, from this request's other parts or from the cache."""
@@ -61,20 +61,20 @@ class Uuids:
             if sibling := siblings.get(self._key(part, options)):
                 items.append(replace(sibling, part=part, options=options))
             elif record is not None:
-                items.append(_from_record(record, part, options))
+                items.append(from_record(record, part, options))
         return [item for item in items if item.part.kind.agrees(item.header, item.options, item.part.options)]
 
     def _key(self, part: MediaPart, options: MediaOptions) -> str:
         return self.loader.keys.of_uuid(part.modality, part.uuid, options.get("dpi"))
 
 
-def _to_record(item: Item) -> Record:
+def to_record(item: Item) -> Record:
     """A line of JSON with the digest and the kind's values, then its bytes. The key carries the version."""
     values, tail = item.part.kind.store_header(item.header)
     return Record.of(json.dumps([item.digest().hex(), *values]).encode() + b"\n" + tail)
 
 
-def _from_record(record: Pixels, part: MediaPart, options: MediaOptions) -> Item:
+def from_record(record: Pixels, part: MediaPart, options: MediaOptions) -> Item:
     line, _, tail = record.tobytes().partition(b"\n")
     digest, *values = json.loads(line)
     return Item(part, options, part.kind.restore_header((values, tail)), known_digest=bytes.fromhex(digest))

@@ -10,13 +10,16 @@ from typing import Any
 from mmproc import checks
 from mmproc.errors import RequestError
 from mmproc.media_item import Modality
+from mmproc.processing.kinds.audio import AudioKind
 from mmproc.processing.kinds.base import MediaKind, Spelling
 from mmproc.processing.kinds.image import ImageKind
 from mmproc.processing.kinds.video import VideoKind
 
 __all__ = ["MEDIA_KINDS", "MediaKind", "Spelling", "all_spellings", "kind_named"]
 
-MEDIA_KINDS: dict[Modality, MediaKind[Any, Any]] = {kind.name: kind for kind in (ImageKind(), VideoKind())}
+MEDIA_KINDS: dict[Modality, MediaKind[Any, Any]] = {
+    kind.name: kind for kind in (ImageKind(), VideoKind(), AudioKind())
+}
 
 
 def kind_named(name: Any) -> MediaKind[Any, Any]:

@@ -80,6 +80,8 @@ class MediaKind(ABC, Generic[H, R]):
     """The key of `mm_processor_kwargs` whose options reach only this kind."""
     source_options: ClassVar[Mapping[str, Check]] = {}
     """Options that describe one source, so that only a part can carry them."""
+    shared_options: ClassVar[Mapping[str, Check]] = {}
+    """Options that every family has for this kind, and that none of them reads."""
 
     # Spelling
 

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from mmproc.checks import Check
+from mmproc.checks import Check, flag
 from mmproc.errors import OptionError
 from mmproc.frames import Clip, Frames
 from mmproc.image_processors import ImageProcessor, ItemPlan, MediaOptions
@@ -22,6 +22,9 @@ from mmproc.media_item import Size, split_views
 from mmproc.processing.kinds.base import MediaKind, SourceHeader, Spelling, StoredHeader, decoder_text
 from mmproc.processing.spellings import video_source
 from mmproc.threads import in_threads
+
+SOUND_OPTION = "use_audio_in_video"
+"""Whether the model gets a video's sound. A part may call it `audio`. By default it does, if it can hear."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +51,7 @@ class VideoKind(MediaKind[VideoHeader, VideoReader]):
         "timestamps": times,
         "source_duration": rate,
     }
+    shared_options: ClassVar[Mapping[str, Check]] = {SOUND_OPTION: flag}
 
     def read_source(self, value: Any) -> tuple[Any, dict[str, Any]]:
         return video_source(value)

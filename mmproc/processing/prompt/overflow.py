@@ -14,7 +14,7 @@ from mmproc.errors import ContextLengthError
 from mmproc.image_processors import ItemPlan
 from mmproc.inputs import Ints
 from mmproc.processing.messages import FILLER
-from mmproc.processing.parts import MediaPart
+from mmproc.processing.parts import MediaPart, SoundPart
 from mmproc.processing.prompt.packer import Draft, Packer, Placement, Plans
 from mmproc.processing.prompt.parser import ChatPrompt, IdsPrompt, PromptForm, TextPrompt
 from mmproc.processing.request import CallOptions
@@ -166,6 +166,9 @@ class Fitter:
         kept: list[Placement] = []
         previous_end = 0
         for placed in draft.placements:
+            if isinstance(placed.part, SoundPart):  # it lies within its video's extent
+                kept.append(placed)
+                continue
             start, end = self.packer.extent(draft, placed)
             if end > cut or len(kept) == max_items:
                 cut = min(cut, max(start, previous_end))
@@ -339,7 +342,7 @@ def _item_changes(before: Draft, after: Draft, verb: str = "resized") -> tuple[s
         plan = new_plans.get(placed.part)
         if plan is None:
             changes.append(dropped_item(placed.part))
-        elif plan != placed.plan:
+        elif plan != placed.plan and plan.value_type is None:
             changes.append(f"{verb} {placed.part.where} from {_describe(placed.plan)} to {_describe(plan)}")
     return tuple(changes)
 

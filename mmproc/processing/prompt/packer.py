@@ -106,8 +106,12 @@ class Packer:
 
         def expand_marker(match: re.Match[str]) -> str:
             number, part = next(numbered[self._modality_of[match[0]]])
-            expansion = self.encoding.expansion(plans[part], number)
-            expanded.append((part, number, expansion))
+            if part.sound is None or part.sound not in plans:
+                expansion = self.encoding.expansion(plans[part], number)
+                expanded.append((part, number, expansion))
+            else:
+                expansion, sound = self.encoding.expansions_with_sound(plans[part], plans[part.sound], number)
+                expanded.extend([(part, number, expansion), (part.sound, 0, sound)])
             return expansion.text
 
         expanded_text = self.marker_pattern.sub(expand_marker, text)
@@ -121,8 +125,12 @@ class Packer:
         placements = []
         for part, number, expansion in expanded:
             runs = len(expansion.run_lengths)
-            placements.append(Placement(part, plans[part], number, expansion, indices[:runs]))
-            indices = indices[runs:]
+            if part.sound in plans:  # its runs may lie among those of its sound, which comes next
+                own = np.flatnonzero(ids[indices] != self.placeholder_ids["audio"])[:runs]
+                taken, indices = indices[own], np.delete(indices, own)
+            else:
+                taken, indices = indices[:runs], indices[runs:]
+            placements.append(Placement(part, plans[part], number, expansion, taken))
         return Draft(text.replace(BREAK, ""), ids, tuple(placements))
 
     def placeholder_indices(self, ids: Ints) -> Ints:

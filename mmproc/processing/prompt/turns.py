@@ -71,7 +71,7 @@ class _ExpandedText:
     def __init__(self, prompt: ChatPrompt, draft: Draft) -> None:
         pattern = prompt.packer.marker_pattern
         markers = list(pattern.finditer(prompt.text))
-        expansions = [placed.expansion.text for placed in draft.placements]
+        expansions = [placed.expansion.text for placed in draft.placements if placed.expansion.text]
         growths = [len(text) - len(marker[0]) for marker, text in zip(markers, expansions, strict=True)]
         self._marker_ends = [marker.end() for marker in markers]
         self._shifts = [0, *accumulate(growths)]

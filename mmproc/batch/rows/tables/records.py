@@ -59,7 +59,9 @@ def row_of_record(record: Mapping[str, Any], allow_text_only: bool = False) -> d
     if not kinds and not allow_text_only and (suspects := suspect_columns(table, set(RECORD_FIELDS))):
         raise RequestError(f"the column {suspects[0]!r} may hold the media: give to_row; {ALLOW_TEXT_ONLY}")
     return {
-        name: cell for name, cell in row.items() if name not in OPTION_FIELDS or OPTION_FIELDS[name] in kinds
+        name: cell
+        for name, cell in row.items()
+        if name not in OPTION_FIELDS or kinds & {*OPTION_FIELDS[name]}
     }
 
 

@@ -192,7 +192,9 @@ def _standard_media_columns(table: Table) -> dict[str, str | None]:
     return {
         column: None if MEDIA_FIELDS[field] == "image" else MEDIA_FIELDS[field]
         for field, column in columns.items()
-        if _could_be_media([row.get(column) for row in table.sample])
+        if (_mostly_media if MEDIA_FIELDS[field] == "audio" else _could_be_media)(
+            [row.get(column) for row in table.sample]
+        )
     }
 
 
