@@ -97,6 +97,8 @@ class MultiModalProcessor:
         self.model_type: str = model_type
         """The name that the family is registered under, as in `ModelInputs`."""
         self.limits: Limits = limits
+        self.media_policy: MediaPolicy = media_policy
+        self.cache = open_cache(cache)
         self.is_native = has_family(model_type)
         """False where the model has no family in mmproc, and transformers' processor does the work."""
         if self.is_native:
@@ -124,7 +126,7 @@ class MultiModalProcessor:
                 parser=PromptParser(renderers, packer, opener, limits, item_limits),
                 planner=planner,
                 opener=opener,
-                loader=Loader(model_type, family, decoding, open_cache(cache), threads),
+                loader=Loader(model_type, family, decoding, self.cache, threads),
                 packer=packer,
                 turn_finder=TurnFinder(self.tokenizer, self.eos_token_ids),
             )
@@ -250,6 +252,13 @@ class MultiModalProcessor:
         checks.known_names(options, checks.keywords(MultiModalProcessor.count_tokens))
         return with_pictures(self._pipeline, *_request(messages, options))
 
+    def max_item_tokens(self, modality: Modality) -> int | None:
+        """The most placeholder tokens that the media options give one item. None if they set no bound."""
+        self._require_native("max_item_tokens")
+        if modality == "audio":  # no option makes a sound longer or shorter than it is
+            return None
+        return self._pipeline.family.max_tokens(modality, self._pipeline.media_options[modality])
+
     def __repr__(self) -> str:
         return f"MultiModalProcessor({self.checkpoint.name!r}, model_type={self.model_type!r})"
 
@@ -287,11 +296,8 @@ class MultiModalProcessor:
         """For each modality the model takes, the most placeholder tokens one item has in `seq_len` tokens."""
         self._require_native("get_mm_max_tokens_per_item")
         seq_len = checks.count("seq_len", seq_len)
-        family = self._pipeline.family
-        return {  # no option makes a sound longer or shorter than it is
-            modality: seq_len if modality == "audio" else min(family.max_tokens(modality, options), seq_len)
-            for modality, options in self._pipeline.media_options.items()
-        }
+        modalities = self._pipeline.media_options
+        return {each: min(self.max_item_tokens(each) or seq_len, seq_len) for each in modalities}
 
     def mm_num_tokens(self, grid_thw: Any) -> int | list[int]:
         """The placeholder tokens for one (t, h, w) grid, or a list of them for a list of grids."""

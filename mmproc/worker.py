@@ -6,16 +6,20 @@ threads, and does not run the caller's script again.
 
 from __future__ import annotations
 
+import math
 import os
 import pickle
+import selectors
 import signal
 import socket
 import subprocess
 import sys
 import threading
+import time
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from mmproc.errors import BatchError, format_warning
@@ -25,6 +29,7 @@ T = TypeVar("T")
 
 _LAUNCH = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve(int(sys.argv[1]))"
 _START_SECONDS = 600
+_WATCH_SECONDS = 0.05  # memory fills at about 1 GB a second, so it passes its bound by some 50 MB
 _PEER_GONE = (EOFError, ConnectionError, pickle.UnpicklingError)
 
 
@@ -34,30 +39,44 @@ class Worker(Generic[T]):
     One thread uses a worker, and any thread may `stop` it.
     """
 
-    def __init__(self, task: Callable[[Any], T], timeout: float) -> None:
+    def __init__(self, task: Callable[[Any], T], timeout: float = math.inf) -> None:
         self._task = task
         self._timeout = timeout
         self._process: subprocess.Popen[bytes] | None = None
-        self._stopped = False
+        self._bytes_at_start = 0
+        self.is_stopped = False
 
-    def run(self, payload: bytes) -> T | Failure:
-        """The task's result or failure. Raises only if no process can be started."""
+    @property
+    def is_running(self) -> bool:
+        return self._process is not None
+
+    def run(self, payload: bytes, timeout: float | None = None, max_bytes: float = math.inf) -> T | Failure:
+        """The task's result or failure. Raises only if no process can be started.
+
+        On Linux, the process is ended if this row adds over `max_bytes` to its resident memory.
+        """
+        timeout = self._timeout if timeout is None else timeout
         for _ in range(2):  # the first death may not be the row's doing: the system kills for want of memory
             if self._process is None:
-                self._start()
+                self.start()
             try:
-                result: T | Failure = self._exchange(payload, self._timeout)
+                result: T | Failure = self._exchange(payload, timeout, max_bytes)
+                if max_bytes < math.inf and self._resident_bytes() > self._bytes_at_start + max_bytes:
+                    self.close()  # what decoders leave behind must not add up
                 return result
+            except MemoryError:
+                self.close()
+                return Failure("out_of_memory", f"not prepared within {max_bytes:,} bytes of memory")
             except TimeoutError:
                 self.close()
-                return Failure("timeout", f"not prepared within {self._timeout:g} s (--row-timeout)")
+                return Failure("timeout", f"not prepared within {timeout:g} s (--row-timeout)")
             except _PEER_GONE:
                 cause = self.close(wait_seconds=5)
         return Failure("worker_crashed", f"the process that prepared this row crashed twice ({cause})")
 
     def stop(self) -> None:
         """Make `run` raise promptly, now and from now on."""
-        self._stopped = True
+        self.is_stopped = True
         if process := self._process:
             process.kill()
 
@@ -75,11 +94,11 @@ class Worker(Generic[T]):
             return f"exit status {code}"
         return signal.strsignal(-code) or f"signal {-code}"
 
-    def _start(self) -> None:
+    def start(self) -> None:
         """Start a process and send it the task. One that dies meanwhile gets two more tries."""
         for _ in range(3):
             self._launch()
-            if self._stopped:
+            if self.is_stopped:
                 raise BatchError("the job has stopped")
             try:
                 failure = self._exchange(pickle.dumps(self._task), _START_SECONDS)
@@ -87,6 +106,7 @@ class Worker(Generic[T]):
                 cause = self.close(wait_seconds=5)
                 continue
             if failure is None:
+                self._bytes_at_start = self._resident_bytes()
                 return
             cause = failure.message
             break
@@ -105,10 +125,32 @@ class Worker(Generic[T]):
                 env=os.environ | {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"},
             )
 
-    def _exchange(self, message: bytes, timeout: float) -> Any:
+    def _exchange(self, message: bytes, timeout: float, max_bytes: float = math.inf) -> Any:
+        ceiling = self._resident_bytes() + max_bytes if max_bytes < math.inf else None
         self._socket.settimeout(min(timeout, 1e6))  # infinity is allowed, but not by sockets
         self._socket.sendall(pickle.dumps(message, 5))
+        if ceiling is not None:
+            self._watch(time.monotonic() + timeout, ceiling)
         return pickle.load(self._replies)
+
+    def _watch(self, deadline: float, ceiling: float) -> None:
+        """Wait until the reply begins. A resource limit would count threads' stacks and mapped files too."""
+        with selectors.DefaultSelector() as selector:
+            selector.register(self._socket, selectors.EVENT_READ)
+            while not selector.select(_WATCH_SECONDS):
+                if self._resident_bytes() > ceiling:
+                    raise MemoryError
+                if time.monotonic() > deadline:
+                    raise TimeoutError
+
+    def _resident_bytes(self) -> int:
+        """0 where the system does not say."""
+        assert self._process is not None
+        try:
+            pages = Path(f"/proc/{self._process.pid}/statm").read_bytes().split()[1]
+        except OSError:
+            return 0
+        return int(pages) * os.sysconf("SC_PAGE_SIZE")
 
 
 def serve(descriptor: int) -> None:

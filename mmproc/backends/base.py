@@ -111,6 +111,11 @@ class Backend(ABC):
         """What a job records of it: its `backend`, and its `dtype` and `quantization` where known."""
         return {"backend": type(self).__name__}
 
+    @property
+    def fault(self) -> str | None:
+        """Why it can answer nothing more, if it knows that without being asked to. Any thread may read it."""
+        return None
+
     def gauges(self) -> Iterable[Gauge]:
         """What a server's metrics show of it. Any thread may read them."""
         return ()

@@ -10,19 +10,22 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from mmproc.cli import flags
+from mmproc.cli.cache import parse_size
 from mmproc.cli.commands import flag_group
 from mmproc.cli.flags import EngineFlags, ProcessorFlags, quiet_loading
+from mmproc.cores import available_cores
 from mmproc.errors import OptionError
 
 if TYPE_CHECKING:
-    from mmproc.backends.base import Backend
+    from mmproc.backends.base import Backend, Packer
     from mmproc.media import MediaPolicy
-    from mmproc.server.options import Access
+    from mmproc.server.options import Access, ServerOptions
 
 app = typer.Typer()
 
 _ACCESS = "Who may ask"
 _MEDIA = "What requests may read"
+_WORKERS_CACHE_BYTES = 128 << 20  # each has its own: twenty 1080p pictures
 
 
 @dataclass(frozen=True)
@@ -113,6 +116,16 @@ def serve(
     max_requests: Annotated[
         int, typer.Option(metavar="N", help="Waiting and running together. One more gets 429.")
     ] = 256,
+    queue_size: Annotated[
+        str, typer.Option(metavar="SIZE", help="For the requests' files, and as much again for their pixels.")
+    ] = "512MiB",
+    workers: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="Processes that read media.", show_default="half the cores, 2 to 8"),
+    ] = None,
+    worker_memory: Annotated[
+        str, typer.Option(metavar="SIZE", help="What decoding one request may take, beside its pixels.")
+    ] = "1GiB",
     drain_seconds: Annotated[
         int, typer.Option(metavar="S", help="How long requests may go on after SIGTERM.")
     ] = 120,
@@ -139,10 +152,13 @@ def serve(
         drain_seconds=drain_seconds,
         overflow=prompt["overflow"] or "error",
         chat_template_kwargs=prompt["chat_template_kwargs"] or {},
+        workers=min(max(2, available_cores() // 2), 8) if workers is None else workers,
+        queue_bytes=parse_size("--queue-size", queue_size),
+        worker_bytes=parse_size("--worker-memory", worker_memory),
     )
-    loading = _processor_options(processor, media)
+    loading = _processor_options(processor, media, options)
 
-    def load() -> Backend:
+    def load() -> tuple[Backend, Packer | None]:
         from mmproc.backends.engine import EngineBackend
         from mmproc.processor import MultiModalProcessor
 
@@ -153,17 +169,23 @@ def serve(
         )
 
         quiet_loading()
-        return EngineBackend(loaded, _engine_options(engine, processor))
+        return EngineBackend(loaded, _engine_options(engine, processor)), None
 
     process.serve(load, host, port, options)
 
 
-def _processor_options(processor: ProcessorFlags, media: _MediaFlags) -> dict[str, Any]:
+def _processor_options(
+    processor: ProcessorFlags, media: _MediaFlags, server: ServerOptions
+) -> dict[str, Any]:
+    from mmproc.cache import MemoryCache
     from mmproc.server.options import server_limits
 
     options = processor.loading_options()
     if "media_policy" in options:  # its own defaults allow everything
         raise OptionError("a server's media_policy is set by --allow-dir and the flags beside it")
+    options.setdefault("num_threads", max(1, available_cores() // server.workers))
+    if not server.shared_uuids:  # whose pictures need the room of the usual cache
+        options.setdefault("cache", MemoryCache(_WORKERS_CACHE_BYTES))
     return options | {"media_policy": media.policy(), "limits": server_limits(options.get("limits"))}
 
 

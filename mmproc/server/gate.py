@@ -8,18 +8,24 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from mmproc.server.budget import Budget, Share
 from mmproc.server.errors import HttpError
+from mmproc.server.intake import hold_source
 from mmproc.server.metrics import Metrics
 from mmproc.server.options import ServerOptions
 
 _OPEN_PATHS = ("/health", "/metrics")
+_SMALL_BODY_BYTES = 256 << 10  # these are not counted, so that a queue full of media still takes text
 _BODY_SECONDS = 120  # or a client that stalls would keep its place for ever
+READING_SECONDS = 30
+"""How long a client may leave its response unread, once the buffers between are full."""
 
 
 class Gate:
     """ASGI middleware. A route finds the body of a POST in `request.state.body`."""
 
-    def __init__(self, app: ASGIApp, options: ServerOptions, metrics: Metrics) -> None:
+    def __init__(self, app: ASGIApp, options: ServerOptions, metrics: Metrics, sources: Budget) -> None:
+        self._sources = sources
         self._app = app
         self._options = options
         self._metrics = metrics
@@ -30,7 +36,11 @@ class Gate:
         async def send_and_count(message: Message) -> None:
             if message["type"] == "http.response.start":
                 self._metrics.responses.labels(message["status"]).inc()
-            await send(message)
+            try:
+                async with asyncio.timeout(READING_SECONDS):
+                    await send(message)
+            except TimeoutError:
+                raise ClientDisconnect from None
 
         try:
             self._check_site(Headers(scope=scope))
@@ -69,12 +79,13 @@ class Gate:
             raise HttpError(429, "rate_limit_exceeded", message, {"Retry-After": "1"})
         self._num_admitted += 1
         try:
-            request.state.body = await self._read_body(request)
-            await self._respond_while_connected(request, send)
+            with self._sources.share() as share:
+                request.state.body = await self._read_body(request, share)
+                await self._respond_while_connected(request, send)
         finally:
             self._num_admitted -= 1
 
-    async def _read_body(self, request: Request) -> bytearray:
+    async def _read_body(self, request: Request, share: Share) -> bytearray:
         self._check_size(int(request.headers.get("content-length", 0)))
         body = bytearray()
         try:
@@ -82,6 +93,8 @@ class Gate:
                 async for chunk in request.stream():
                     body += chunk
                     self._check_size(len(body))
+                    if len(body) > _SMALL_BODY_BYTES:
+                        hold_source(self._sources, share, len(body))
         except TimeoutError:
             raise HttpError(408, "timeout", f"the body took over {_BODY_SECONDS} s to arrive") from None
         return body

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hmac
 import ipaddress
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -33,11 +34,19 @@ class ServerOptions:
     drain_seconds: int
     overflow: str
     chat_template_kwargs: Mapping[str, Any]
+    workers: int = 2
+    queue_bytes: int = 512 << 20
+    """For the requests' sources, and as much again for their pixels."""
+    worker_bytes: int = 1 << 30
+    """What reading one request's media may take, beside its pixels."""
 
     def __post_init__(self) -> None:
         checks.count("--max-body-bytes", self.max_body_bytes)
         checks.count("--max-requests", self.max_requests)
         checks.count("--drain-seconds", self.drain_seconds)
+        checks.count("--workers", self.workers)
+        checks.count("--queue-size", self.queue_bytes, most=math.inf)
+        checks.count("--worker-memory", self.worker_bytes, most=math.inf)
         checks.choice("--overflow", self.overflow, POLICIES)
 
 

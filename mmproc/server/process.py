@@ -8,17 +8,17 @@ import socket
 import sys
 import warnings
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 
-from mmproc.backends.base import Backend
-from mmproc.cores import available_cores
+from mmproc.backends.base import Backend, Packer
 from mmproc.errors import MissingDependencyError, OptionError, OptionWarning
 from mmproc.server.options import Access, ServerOptions
 
 try:
     import uvicorn
 
+    from mmproc.server.gate import READING_SECONDS
+    from mmproc.server.intake import Intake
     from mmproc.server.routes import create_app
 except ModuleNotFoundError as error:
     raise MissingDependencyError(
@@ -26,22 +26,25 @@ except ModuleNotFoundError as error:
     ) from error
 
 
-_LEAST_THREADS = 8  # a download may hold one for a minute
 # On a CPU, oneDNN and torch each keep a kernel for every shape of step, 1,024 of them in over 600 MB.
 _KERNEL_CACHE_SIZES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")
 _MOST_KERNELS = 128
 _KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep a connection, so that they are first to close
 
 
-def serve(load: Callable[[], Backend], host: str, port: int, options: ServerOptions) -> None:
+def serve(
+    load: Callable[[], tuple[Backend, Packer | None]], host: str, port: int, options: ServerOptions
+) -> None:
     """Serve the back end that `load` gives, until SIGTERM or Ctrl-C and then the last request's end."""
     for name in _KERNEL_CACHE_SIZES:  # read when torch first computes
         os.environ.setdefault(name, str(_MOST_KERNELS))
     # In this order, a bad port shows at once.
-    with _bound_socket(host, port, options.access) as listener, closing(load()) as backend:
-        threads = ThreadPoolExecutor(max(_LEAST_THREADS, available_cores()), "mmproc-intake")
+    with _bound_socket(host, port, options.access) as listener, ExitStack() as stack:
+        backend, packer = load()
+        stack.callback(backend.close)
+        intake = stack.enter_context(closing(Intake(backend, packer, options)))
         config = uvicorn.Config(
-            create_app(backend, options, threads),
+            create_app(backend, intake, options),
             lifespan="off",
             ws="none",
             log_level="warning",
@@ -55,7 +58,6 @@ def serve(load: Callable[[], Backend], host: str, port: int, options: ServerOpti
         listener.listen()
         _announce(listener, options)
         server.run([listener])
-        threads.shutdown(wait=False, cancel_futures=True)
 
 
 def _bound_socket(host: str, port: int, access: Access) -> socket.socket:
@@ -64,6 +66,8 @@ def _bound_socket(host: str, port: int, access: Access) -> socket.socket:
         access.check_listening(str(address[0]))
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if hasattr(socket, "TCP_USER_TIMEOUT"):  # or a response that nobody reads stays in memory for ever
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, READING_SECONDS * 1000)
         listener.bind(address)
     except (OSError, UnicodeError) as error:
         raise OptionError(f"cannot listen on {host}, port {port}: {error}") from None

@@ -17,6 +17,15 @@ from tests.support.waiting import wait_until
 KEY = "sk-tests"
 CAT = SAMPLES / "cat.jpg"
 CAT_URL = "data:image/jpeg;base64," + base64.b64encode(CAT.read_bytes()).decode()
+CHAT = "/v1/chat/completions"
+SMALL = {"min_pixels": 4096, "max_pixels": 16384}
+BY = {
+    "type": "object",
+    "properties": {"by": {"enum": [2, 3]}},
+    "required": ["by"],
+    "additionalProperties": False,
+}
+TOOLS = [{"type": "function", "function": {"name": "zoom", "parameters": BY}}]
 
 # A stand-in resolver, for which every name is this machine's.
 _LOOPBACK_ONLY = """

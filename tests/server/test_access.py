@@ -1,7 +1,6 @@
 """Who may use a server: the real application, called in this process."""
 
 import socket
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
@@ -9,6 +8,7 @@ from fastapi.testclient import TestClient
 
 from mmproc.backends.engine import EngineBackend
 from mmproc.errors import OptionError
+from mmproc.server.intake import Intake
 from mmproc.server.options import Access, ServerOptions
 from mmproc.server.process import serve
 from mmproc.server.routes import create_app
@@ -19,15 +19,15 @@ COUNT = "/v1/count_tokens"
 
 
 def options_with(access):
-    return ServerOptions("m", access, False, 2**20, 4, 1, "error", {})
+    return ServerOptions("m", access, False, 2**20, 4, 1, "error", {}, workers=1)
 
 
 @pytest.fixture(scope="module")
 def client_of(checkpoint):
     backend = EngineBackend(checkpoint("qwen3_vl"), {"device": "cpu"})
-    with closing(backend), ThreadPoolExecutor(1) as threads:
+    with closing(backend), closing(Intake(backend, None, options_with(Access()))) as intake:
         yield lambda access: TestClient(
-            create_app(backend, options_with(access), threads), "http://localhost:8000"
+            create_app(backend, intake, options_with(access)), "http://localhost:8000"
         )
 
 

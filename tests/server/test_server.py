@@ -20,26 +20,8 @@ from typer.testing import CliRunner
 from mmproc import Engine, GenerationConfig, MMProcError, MultiModalProcessor
 from mmproc.cli.app import app
 from tests.cache.servers import Server as CacheServer
-from tests.server.servers import CAT, CAT_URL, KEY, Server, ask
+from tests.server.servers import BY, CAT, CAT_URL, CHAT, KEY, SMALL, TOOLS, Server, ask
 from tests.support.waiting import wait_until
-
-CHAT = "/v1/chat/completions"
-SMALL = {"min_pixels": 4096, "max_pixels": 16384}
-BY = {
-    "type": "object",
-    "properties": {"by": {"enum": [2, 3]}},
-    "required": ["by"],
-    "additionalProperties": False,
-}
-TOOLS = [{"type": "function", "function": {"name": "zoom", "parameters": BY}}]
-
-
-@pytest.fixture(scope="module")
-def server(checkpoint):
-    flags = ["--dtype", "float32", "--max-requests", 4, "--max-body-bytes", 1_000_000]
-    with Server(checkpoint("qwen3_vl"), *flags, "--mm-processor-kwargs", json.dumps(SMALL)) as running:
-        yield running
-        assert "Traceback" not in running.log and KEY not in running.log
 
 
 @pytest.fixture
@@ -158,6 +140,10 @@ LARGE = {"min_pixels": 200_000, "max_pixels": 400_000}
         ({"max_model_len": 10**6}, 400, "invalid_request", "max_model_len"),
         ({"messages": ask(CAT_URL), "mm_processor_kwargs": LARGE}, 400, "limit_exceeded", "server allows"),
         ({"messages": ask(CAT_URL, **LARGE)}, 400, "limit_exceeded", "server allows"),
+        ({"stop": list(map(str, range(65)))}, 400, "limit_exceeded", "stop has 65"),
+        ({"bad_words": ["a" * 1001]}, 400, "limit_exceeded", "bad_words"),
+        ({"messages": [{"role": "user", "content": ["a"] * 10_001}]}, 400, "limit_exceeded", "parts"),
+        ({"metadata": [0] * 250_000}, 413, "limit_exceeded", "JSON values"),
         ({"user": "a" * 1_000_000}, 413, "limit_exceeded", "--max-body-bytes"),
     ],
     ids=lambda value: ascii(value)[:30],
