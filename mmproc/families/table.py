@@ -130,7 +130,33 @@ FAMILIES: Mapping[str, Family] = {
     "glm4v:Glm46VProcessor": _GLM46._replace(vllm=Vllm("Glm4v")),
     "glm4v_moe": _GLM41._replace(vllm=Vllm("Glm4vMoe")),
     "glm4v_moe:Glm46VProcessor": _GLM46._replace(vllm=Vllm("Glm4vMoe")),
+    "glm5_next": Family(
+        "glm",
+        "Glm5ImageProcessor",
+        "Glm5Encoding",
+        None,
+        Auto(
+            "Glm5NextProcessor",
+            {"Glm5NextImageProcessor": "merged_patches", "Glm5NextVideoProcessor": "merged_patches"},
+        ),
+    ),
     "glm_ocr": _GLM46._replace(vllm=Vllm("GlmOcr"), recipe="glm-ocr"),
+    "granite_docling": Family(
+        "granite",
+        "GraniteImageProcessor",
+        "GraniteEncoding",
+        "GraniteAdapter",
+        Auto("GraniteDoclingProcessor", {}),
+        recipe="granite-doclang",
+    ),
+    "hunyuan_vl": Family(
+        "hunyuan",
+        "HunyuanImageProcessor",
+        "HunyuanEncoding",
+        "HunyuanAdapter",
+        Auto("HunYuanVLProcessor", {"HunYuanVLImageProcessor": "patches"}),
+        recipe="hunyuan-ocr",
+    ),
     "idefics3": Family(
         "smolvlm",
         "Idefics3ImageProcessor",
@@ -155,6 +181,16 @@ FAMILIES: Mapping[str, Family] = {
         "Lfm2Adapter",
         Auto("Lfm2VlProcessor", {"Lfm2VlImageProcessor": "padded_patches"}),
         Vllm("Lfm2Vl"),
+    ),
+    "lfm3_vl": Family(
+        "lfm2",
+        "Lfm3ImageProcessor",
+        "Lfm3Encoding",
+        "Lfm3Adapter",
+        Auto(
+            "Lfm3VlProcessor",
+            {"Qwen2VLImageProcessor": "merged_patches", "Qwen3VLVideoProcessor": "merged_patches"},
+        ),
     ),
     "lighton_ocr": _LIGHTON,
     "llama4": Family(
@@ -186,6 +222,14 @@ FAMILIES: Mapping[str, Family] = {
         ),
         Vllm("LlavaOnevision"),
     ),
+    "minicpm_ocr": Family(
+        "minicpm",
+        "MiniCpmOcrImageProcessor",
+        "MiniCpmEncoding",
+        "MiniCpmAdapter",
+        Auto("MiniCPMOcrProcessor", {"MiniCPMOcrImageProcessor": "strip"}),
+        recipe="minicpm-ocr",
+    ),
     "minicpmv4_6": Family(
         "minicpm",
         "MiniCpmImageProcessor",
@@ -193,6 +237,14 @@ FAMILIES: Mapping[str, Family] = {
         "MiniCpmAdapter",
         Auto("MiniCPMV4_6Processor", {"MiniCPMV4_6ImageProcessor": "strip"}),
         Vllm("MiniCPMV4_6"),
+    ),
+    "minicpmv4_7": Family(
+        "minicpm",
+        "MiniCpmImageProcessor",
+        "MiniCpm47Encoding",
+        "MiniCpm47Adapter",
+        Auto("MiniCPMV4_7Processor", {"MiniCPMV4_6ImageProcessor": "strip"}),
+        recipe="minicpm-v",
     ),
     "mistral3": _PIXTRAL._replace(vllm=Vllm("Mistral3")),
     "mistral3:LightOnOCRForConditionalGeneration": _LIGHTON,
@@ -245,6 +297,14 @@ FAMILIES: Mapping[str, Family] = {
         Auto("SmolVLMProcessor", {"SmolVLMImageProcessor": "masked_tiles"}),
         Vllm("SmolVLM", video_as_image=True),
     ),
+    "unlimited_ocr": Family(
+        "deepseek",
+        "UnlimitedImageProcessor",
+        "UnlimitedEncoding",
+        None,
+        Auto("UnlimitedOcrProcessor", {"UnlimitedOcrImageProcessor": "stacked"}),
+        recipe="unlimited-ocr",
+    ),
     "vipllava": _LLAVA._replace(model=None),
 }
 
@@ -254,11 +314,16 @@ DOCUMENT_MODEL = "ibm-granite/granite-docling-258M"  # the default of `mmproc co
 RECIPES: Mapping[str, str] = {
     "deepseek-ocr": "deepseek.RECIPE",
     "glm-ocr": "glm.RECIPE",
+    "granite-doclang": "granite.RECIPE",
     "granite-docling": "smolvlm.RECIPE",
+    "hunyuan-ocr": "hunyuan.RECIPE",
     "lighton-ocr": "pixtral.RECIPE",
     "mineru": "qwen2.MINERU",
+    "minicpm-ocr": "minicpm.REGIONS",
+    "minicpm-v": "minicpm.WHOLE",
     "olmocr": "qwen2.OLMOCR",
     "paddleocr-vl": "paddleocr.RECIPE",
+    "unlimited-ocr": "deepseek.UNLIMITED",
 }
 
 # Models with no family. A key is a `model_type`, or else the architecture of a maker's layout that has the

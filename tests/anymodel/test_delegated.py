@@ -28,6 +28,7 @@ from mmproc.errors import (
     PolicyError,
     RequestError,
 )
+from mmproc.registry import ENCODINGS, IMAGE_PROCESSORS
 from tests.anymodel.strangers import (
     STRANGERS,
     TEMPLATE,
@@ -198,14 +199,18 @@ def test_a_uuid_finds_the_cached_picture_and_threads_share_the_processor():
             assert_same(inputs, expected)
 
 
-def test_what_transformers_returns_as_a_list_stays_one(tmp_path):
-    """Unlimited-OCR's model splits a tensor by such a list, and fails on a tensor in its place."""
+def test_what_transformers_returns_as_a_list_stays_one(tmp_path, monkeypatch):
+    """Unlimited-OCR, here without its family, splits a tensor by such a list, and fails on a tensor."""
+    for registry in (ENCODINGS, IMAGE_PROCESSORS):
+        monkeypatch.delitem(registry._built_in, "unlimited_ocr")
     tokenizer = new_tokenizer()
     processor = hf.UnlimitedOcrProcessor(hf.UnlimitedOcrImageProcessor(), tokenizer, chat_template=TEMPLATE)
     processor.save_pretrained(tmp_path)
     config = {"model_type": "unlimited_ocr", "image_token_id": tokenizer.image_token_id}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    tensors = MultiModalProcessor.from_pretrained(tmp_path)(chat(image())).to_transformers()
+    ours = MultiModalProcessor.from_pretrained(tmp_path)
+    assert not ours.is_native
+    tensors = ours(chat(image())).to_transformers()
     expected = processor(images=[image()["image"]], text=["<image>"], return_tensors="pt")
     for name in ("num_local_patches", "patches_grid"):
         assert isinstance(tensors[name], list) and np.array_equal(tensors[name], expected[name])

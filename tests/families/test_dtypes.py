@@ -23,6 +23,9 @@ def test_a_type_that_is_asked_for_equals_a_cast(name, checkpoint):
         usual = inputs.to_transformers()
         for dtype in (torch.bfloat16, torch.float16, torch.float32):
             for key, tensor in inputs.to_transformers(dtype=dtype).items():
+                if isinstance(tensor, list):
+                    assert tensor == usual[key], key
+                    continue
                 expected = usual[key].to(dtype) if key.startswith("pixel_values") else usual[key]
                 assert tensor.dtype == expected.dtype, key
                 assert torch.equal(tensor, expected), key

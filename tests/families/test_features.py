@@ -26,6 +26,7 @@ def assistant(text):
 def content(inputs):
     """All that a result holds, in a form that compares."""
     arrays = inputs.to_transformers("np") | {"positions": inputs.position_ids, "types": inputs.token_type_ids}
+    arrays = {name: np.asarray(value) for name, value in arrays.items()}  # a few are lists
     items = [
         (item.key, item.spans, item.grid_thw, item.timestamps, item.facts, item.to_source([3, 5]).tolist())
         for item in inputs.items
@@ -130,7 +131,7 @@ def test_the_model_reads_shrunk_inputs(tiny, media):
             inputs = tiny.ours(messages, max_model_len=length, overflow="shrink")
         except ContextLengthError:
             inputs = tiny.ours(messages)
-        tensors = {k: v.float() if v.is_floating_point() else v for k, v in inputs.to_transformers().items()}
+        tensors = inputs.to_transformers(dtype="float32")
         with torch.no_grad():
             logits = model(**tensors).logits
         assert logits.shape[1] == len(inputs) and logits.isfinite().all()

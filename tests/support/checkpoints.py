@@ -31,6 +31,8 @@ ONE_PER_FAMILY = {
     "gemma3",
     "gemma4",
     "glm46v",
+    "granite_docling",
+    "hunyuan_vl",
     "internvl",
     "lfm2_vl",
     "llama4",

@@ -1,1 +1,1 @@
-"""DeepSeek-OCR-2."""
+"""DeepSeek-OCR-2 and Unlimited-OCR."""

@@ -1,9 +1,9 @@
-"""DeepSeek-OCR-2: tiles for an image that is larger than one, and then the whole of it on a grey square."""
+"""DeepSeek-OCR-2 and Unlimited-OCR: tiles for an image larger than one, then the whole on a grey square."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -63,12 +63,11 @@ class DeepseekImageProcessor(TiledImageProcessor):
         }
 
     def plan_image(self, size: Size, options: MediaOptions) -> ItemPlan:
-        scale = max(self._whole.tile_size) / max(size)
-        width, height = (max(round(side * scale), 1) for side in size)
-        views = [centred(self._whole, (width, height))]
+        views = [self._whole_view(size, options)]
         if self.setting("image", options, "crop_to_patches") and max(size) > max(self._tile.tile_size):
             views.insert(0, closest_grid(self._tile, size, *self.bounds("image", options, *_TILES)))
-        return replace(self.plan_views("image", size, views, extra_tokens=_SEPARATORS), source_box=None)
+        plan = self.plan_views("image", size, views, extra_tokens=self._extra_tokens(views))
+        return replace(plan, source_box=None)
 
     def reductions(self, modality: Modality, options: MediaOptions) -> Iterable[MediaOptions]:
         for most in range(*self.bounds("image", options, *_TILES)):
@@ -79,7 +78,44 @@ class DeepseekImageProcessor(TiledImageProcessor):
     def most_picture_tokens(self, modality: Modality, options: MediaOptions) -> int:
         _, most = self.bounds("image", options, *_TILES)
         tiles = most if self.setting("image", options, "crop_to_patches") else 0
-        return tiles * self._tile.num_tokens + self._whole.num_tokens + _SEPARATORS
+        views = [replace(self._tile, tile_grid=(tiles, 1)), self._whole]
+        return sum(view.num_tokens for view in views) + self._extra_tokens(views)
+
+    def _whole_view(self, size: Size, options: MediaOptions) -> ViewPlan:
+        scale = max(self._whole.tile_size) / max(size)
+        width, height = (max(round(side * scale), 1) for side in size)
+        return centred(self._whole, (width, height))
+
+    def _extra_tokens(self, views: Sequence[ViewPlan]) -> int:
+        return _SEPARATORS
+
+
+class UnlimitedImageProcessor(DeepseekImageProcessor):
+    """Unlimited-OCR has more and smaller tiles, and ends each row of a view's tokens with a further one."""
+
+    defaults: ClassVar[Mapping[Modality, Mapping[str, Any]]] = {
+        "image": {
+            **DeepseekImageProcessor.defaults["image"],
+            "tile_size": 640,
+            "crop_to_patches": True,
+            "min_patches": 2,
+            "max_patches": 32,
+            "maximum_pad_value": 640,
+        }
+    }
+
+    def read(self, checkpoint: Checkpoint, modality: Modality) -> dict[str, Any]:
+        return checkpoint.media_config(modality)
+
+    def _whole_view(self, size: Size, options: MediaOptions) -> ViewPlan:
+        """With tiling off, a small square is filled by stretching."""
+        is_small = max(self._whole.tile_size) <= self.settings["image"]["maximum_pad_value"]
+        if is_small and not self.setting("image", options, "crop_to_patches"):
+            return self._whole
+        return super()._whole_view(size, options)
+
+    def _extra_tokens(self, views: Sequence[ViewPlan]) -> int:
+        return sum(view.tile_grid[0] * view.token_grid[0] for view in views) + _SEPARATORS
 
 
 def _square(side: int, unit: int) -> ViewPlan:

@@ -1,11 +1,13 @@
-"""DeepSeek-OCR-2: an image is one run, for its tiles, the whole picture and a separator."""
+"""DeepSeek-OCR-2 and Unlimited-OCR: an image is one run, for tiles, the whole picture and a separator."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 import numpy as np
 
 from mmproc.encodings import Arrays, Checkpoint, Encoding, ModelInputs, Tokenizer
-from mmproc.grounding import BARE_LISTS, tagged
+from mmproc.grounding import BARE_LISTS, BoxFormat, PatternFormat, tagged
 from mmproc.kernel.operations import patchify_joined
 
 
@@ -13,7 +15,7 @@ class DeepseekEncoding(Encoding):
     """The model takes whole pictures and tiles apart, since they differ in size."""
 
     control_pattern = r"<\|(User|Assistant)\|>|<\uff5c(User|Assistant)\uff5c>"
-    box_formats = (tagged(("<|ref|>", "<|/ref|>"), ("<|det|>", "<|/det|>")), BARE_LISTS)
+    box_formats: Sequence[BoxFormat] = (tagged(("<|ref|>", "<|/ref|>"), ("<|det|>", "<|/det|>")), BARE_LISTS)
     packable = True
 
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
@@ -37,3 +39,22 @@ class DeepseekEncoding(Encoding):
         if tiles:
             arrays["pixel_values_local"] = patchify_joined(tiles)
         return arrays
+
+
+class UnlimitedEncoding(DeepseekEncoding):
+    """Unlimited-OCR, whose model also takes each image's grid of tiles, as columns and rows."""
+
+    box_formats = (
+        PatternFormat(r"<\|det\|>(?P<label>[^\s<\[]*)\s*(?P<numbers>\[[\d,\s\[\]]*\])"),
+        BARE_LISTS,
+    )
+    default_context_length = 32768
+    list_arguments = ("num_local_patches", "patches_grid")
+    packable = False
+
+    @classmethod
+    def media_arrays(cls, inputs: ModelInputs) -> Arrays:
+        if not inputs.items:
+            return {}
+        grids = np.array([item.view_plans[0].tile_grid[::-1] for item in inputs.items], np.int64)
+        return {**super().media_arrays(inputs), "patches_grid": grids}

@@ -5,7 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mmproc.encodings import Arrays, Checkpoint, GridEncoding, ItemPlan, Modality, ModelInputs, Tokenizer
+from mmproc.encodings import (
+    Arrays,
+    Checkpoint,
+    Encoding,
+    GridEncoding,
+    Ints,
+    ItemPlan,
+    Modality,
+    ModelInputs,
+    Tokenizer,
+)
 from mmproc.errors import RequestError
 from mmproc.grounding import BARE_LISTS, BARE_POINTS, JsonFormat, PatternFormat
 from mmproc.protocols.formats.calls import Cursor, ToolCallParser, typed
@@ -104,3 +114,12 @@ class Glm46Encoding(Glm41Encoding):
 
     def time_text(self, seconds: float) -> str:
         return f"{seconds:.1f} seconds"
+
+
+class Glm5Encoding(Glm46Encoding):
+    """GLM-5, whose decoder has no RoPE, so that positions only count the tokens."""
+
+    packable = False
+
+    def positions(self, plan: ItemPlan, length: int) -> Ints:
+        return Encoding.positions(self, plan, length)

@@ -1,1 +1,1 @@
-"""LFM2-VL."""
+"""LFM2-VL and LFM3-VL."""

@@ -1,4 +1,4 @@
-"""LFM2-VL."""
+"""LFM2-VL and LFM3-VL."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mmproc.inputs import MediaItem
 from mmproc.media_item import View
-from mmproc.models import PictureAdapter, upload
+from mmproc.models import ModelAdapter, PictureAdapter, upload
 
 
 class Lfm2Adapter(PictureAdapter):
@@ -30,3 +30,13 @@ class Lfm2Adapter(PictureAdapter):
         return list(
             self.model.model.get_image_features(patches, shapes, mask, return_dict=True).pooler_output
         )
+
+
+class Lfm3Adapter(ModelAdapter):
+    """The tower reads rows of patches. The decoder mixes short convolutions, windows and full attention."""
+
+    recurrent_mixer = "conv"
+    packed_vision = False
+
+    def position_ids(self, positions: Tensor) -> Tensor:
+        return positions[:1]

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
 from mmproc.checkpoint.files import Checkpoint
+from mmproc.families.qwen3.pixels import Qwen3ImageProcessor
 from mmproc.image_processors import (
     Check,
     ItemPlan,
@@ -143,3 +144,7 @@ class Lfm2ImageProcessor(TiledImageProcessor):
             else:
                 rows -= 1
         return ViewPlan((columns * unit, rows * unit), (rows, columns))
+
+
+class Lfm3ImageProcessor(Qwen3ImageProcessor):
+    """LFM3-VL has no tiles: it sizes images and clips as Qwen3-VL does."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -11,8 +12,20 @@ from typing import Any
 
 import numpy as np
 
-from mmproc.encodings import Arrays, Checkpoint, Encoding, ItemPlan, ModelInputs, Pieces, Run, Tokenizer
+from mmproc.encodings import (
+    Arrays,
+    Checkpoint,
+    Encoding,
+    Ints,
+    ItemPlan,
+    Modality,
+    ModelInputs,
+    Pieces,
+    Run,
+    Tokenizer,
+)
 from mmproc.encodings.vllm import Field, Fields, VllmItem, counted_tiles
+from mmproc.families.qwen3.tokens import Qwen3Encoding
 from mmproc.grounding import JsonFormat
 from mmproc.kernel.operations import empty_patches, patchify
 from mmproc.protocols.formats.calls import Cursor, ToolCallParser, literal
@@ -125,3 +138,24 @@ class Lfm2Encoding(Encoding):
     def vllm_fields(cls, source: VllmItem) -> Fields:
         shapes = Field(source.tensors["spatial_shapes"], "concatenate", on_cpu=True)
         return {**counted_tiles(source.tensors["pixel_values"], "num_patches"), "spatial_shapes": shapes}
+
+
+class Lfm3Encoding(Qwen3Encoding):
+    """LFM3-VL lays items out as Qwen3-VL does, but at 1-D positions."""
+
+    control_pattern = f"{Qwen3Encoding.control_pattern}|{Lfm2Encoding.control_pattern}"
+    tool_parser = Lfm2CallParser()
+    packable = False
+
+    def markers(self, modality: Modality) -> Sequence[str]:
+        """Any tokens that the template puts around a video stay there."""
+        return (self.placeholders[modality],)
+
+    def positions(self, plan: ItemPlan, length: int) -> Ints:
+        return Encoding.positions(self, plan, length)
+
+    @classmethod
+    def media_arrays(cls, inputs: ModelInputs) -> Arrays:
+        arrays = super().media_arrays(inputs)
+        del arrays["mm_token_type_ids"]
+        return arrays

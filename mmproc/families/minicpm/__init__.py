@@ -1,1 +1,1 @@
-"""MiniCPM-V 4.6."""
+"""MiniCPM-V 4.6 and 4.7, and MiniCPM-OCR."""

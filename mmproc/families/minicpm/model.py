@@ -1,4 +1,4 @@
-"""MiniCPM-V 4.6."""
+"""MiniCPM-V and MiniCPM-OCR."""
 
 from __future__ import annotations
 
@@ -25,3 +25,10 @@ class MiniCpmAdapter(PictureAdapter):
             strip[None].to(self.dtype), sizes, downsample_mode=item.facts["downsample_mode"], return_dict=True
         )
         return list(output.pooler_output)
+
+
+class MiniCpm47Adapter(MiniCpmAdapter):
+    """MiniCPM-V 4.7, whose decoder takes positions on three axes."""
+
+    def position_ids(self, positions: Tensor) -> Tensor:
+        return positions[:, None]

@@ -1,4 +1,4 @@
-"""MiniCPM-V 4.6: an overview, and then slices. Each keeps its shape, at about the area of one square."""
+"""MiniCPM: an overview, and then slices. Each keeps its shape, at about the area of one square."""
 
 from __future__ import annotations
 
@@ -33,6 +33,7 @@ from mmproc.image_processors import (
 from mmproc.media_item import Ints
 
 _PATCHES_ACROSS_A_TOKEN = {"4x": 2, "16x": 4}
+_UPSIZING = ("always", "never")
 _TICK = 0.1  # seconds between the moments from which a long clip's frames are chosen
 _OPTIONS: Mapping[str, Check] = {
     "slice_mode": flag,
@@ -118,7 +119,9 @@ class MiniCpmImageProcessor(TiledImageProcessor):
 
     def _plan(self, modality: Modality, size: Size, frames: Frames | None, options: MediaOptions) -> ItemPlan:
         side, unit = self.setting(modality, options, "scale_resolution"), self._unit(modality, options)
-        views = [_of_area(size, side, unit)]
+        is_small = math.prod(size) <= side**2
+        keeps_size = is_small and self.setting(modality, options, "small_image_upsize") == "never"
+        views = [_in_whole_tokens(size, unit) if keeps_size else _of_area(size, side, unit)]
         if grid := _slice_grid(size, side, self._most_slices(modality, options)):
             (width, height), (rows, columns) = size, grid
             one_slice = max(round(width / columns), 1), max(round(height / rows), 1)
@@ -137,11 +140,39 @@ class MiniCpmImageProcessor(TiledImageProcessor):
         return patch * _PATCHES_ACROSS_A_TOKEN[mode]
 
 
+class MiniCpmOcrImageProcessor(MiniCpmImageProcessor):
+    """MiniCPM-OCR has four times the tokens by default, and can leave a small image at its own size."""
+
+    options: ClassVar[Mapping[Modality, Mapping[str, Check]]] = {
+        **MiniCpmImageProcessor.options,
+        "image": {**_OPTIONS, "small_image_upsize": partial(choice, allowed=_UPSIZING)},
+    }
+    defaults: ClassVar[Mapping[Modality, Mapping[str, Any]]] = {
+        modality: {**settings, "downsample_mode": "4x"}
+        for modality, settings in MiniCpmImageProcessor.defaults.items()
+    }
+
+    def read(self, checkpoint: Checkpoint, modality: Modality) -> dict[str, Any]:
+        settings = super().read(checkpoint, modality)
+        if modality == "video":
+            return settings | {"small_image_upsize": "always"}
+        if (upsizing := settings.get("small_image_upsize", "always")) not in _UPSIZING:
+            raise CheckpointError(
+                f"{checkpoint.name} sets small_image_upsize to {upsizing!r}; mmproc sizes a picture "
+                "before it sees the pixels, so it must be 'always' or 'never'"
+            )
+        return settings
+
+
 def _of_area(size: Size, side: int, unit: int) -> ViewPlan:
     """A view of this shape and about `side`² pixels, in whole tokens."""
     aspect = size[0] / size[1]
     height = int(side / math.sqrt(aspect))
-    rows, columns = (max(round(length / unit), 1) for length in (height, int(height * aspect)))
+    return _in_whole_tokens((int(height * aspect), height), unit)
+
+
+def _in_whole_tokens(size: Size, unit: int) -> ViewPlan:
+    columns, rows = (max(round(length / unit), 1) for length in size)
     return ViewPlan((columns * unit, rows * unit), (rows, columns))
 
 

@@ -1,9 +1,11 @@
-"""MiniCPM-V 4.6: an item's number, and then each picture's overview and its rows of slices."""
+"""MiniCPM: an item's number, and then each picture's overview and its rows of slices."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -13,16 +15,18 @@ from mmproc.encodings import (
     Arrays,
     Checkpoint,
     Encoding,
+    Ints,
     ItemPlan,
     MediaItem,
     ModelInputs,
     Pieces,
     Run,
+    Span,
     Tokenizer,
 )
 from mmproc.encodings.vllm import Field, Fields, VllmItem
 from mmproc.grounding import tagged
-from mmproc.image_processors import Pixels
+from mmproc.image_processors import Pixels, ViewPlan
 from mmproc.kernel.operations import patchify_joined
 from mmproc.protocols.formats.calls import XmlCallParser
 
@@ -83,6 +87,72 @@ class MiniCpmEncoding(Encoding):
             f"{prefix}tgt_sizes": Field(sizes),
             f"{prefix}use_vit_merger": Field([item.facts["downsample_mode"] != "4x"], on_cpu=True),
         }
+
+
+class MiniCpm47Encoding(MiniCpmEncoding):
+    """MiniCPM-V 4.7 numbers no video, and places a picture's runs and tags on one canvas of positions."""
+
+    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
+        super().__init__(checkpoint, tokenizer)
+        names = ("image_start", "image_end", "slice_start", "slice_end", "newline")
+        self._tag_ids = {checkpoint.config.get(f"{name}_id") for name in names}
+
+    def expand(self, plan: ItemPlan, number: int = 0) -> Pieces:
+        if plan.frames is not None:
+            plan = replace(plan, facts={**plan.facts, "use_image_id": False})
+        return super().expand(plan, number)
+
+    def prompt_positions(self, input_ids: Ints, items: Sequence[tuple[ItemPlan, Sequence[Span]]]) -> Ints:
+        """Tags and newlines straight after a picture stay at its origin, and the text resumes past it."""
+        positions = np.empty((3, len(input_ids)), np.int64)
+        text_start = next_position = 0
+        for plan, spans in items:
+            canvas = _canvas_positions(plan.views)
+            for overview in spans[:: sum(view.num_tiles for view in plan.views)]:
+                start = overview.offset - 1  # its opening tag
+                text_length = max(start - text_start, 0)
+                positions[:, text_start:start] = np.arange(next_position, next_position + text_length)
+                origin = next_position + text_length
+                text_start = end = start + canvas.shape[1]
+                while text_start < len(input_ids) and input_ids[text_start] in self._tag_ids:
+                    text_start += 1
+                positions[:, start:end] = np.maximum(origin + canvas, 0)
+                positions[:, end:text_start] = origin
+                next_position = origin + int(canvas.max()) + 1
+        positions[:, text_start:] = np.arange(next_position, next_position + len(input_ids) - text_start)
+        return positions
+
+    @classmethod
+    def media_arrays(cls, inputs: ModelInputs) -> Arrays:
+        return {**super().media_arrays(inputs), "mm_token_type_ids": np.array([inputs.token_type_ids])}
+
+
+def _canvas_positions(views: Sequence[ViewPlan]) -> Ints:
+    """(3, tokens) for one picture from its first tag to its last, counted from the canvas's corner.
+
+    The slices tile the canvas, and the overview is spread over it. Its tags lie just outside two corners,
+    a slice's tags on the slice's corners, and a newline just past the end of its row.
+    """
+    overview, *sliced = views
+    (rows, columns), (slice_height, slice_width) = views[-1].tile_grid, views[-1].token_grid
+    height, width = rows * slice_height, columns * slice_width
+    spread = product(*map(_spread, (height, width), overview.token_grid))
+    points = [(-1, -1), *spread, (height, width)]
+    for row, column in np.ndindex(rows, columns) if sliced else ():
+        top, left = row * slice_height, column * slice_width
+        if row > 0 and column == 0:
+            points.append((top - 1, width))
+        cells = list(product(range(top, top + slice_height), range(left, left + slice_width)))
+        points += [cells[0], *cells, cells[-1]]
+    return np.pad(np.array(points, np.int64).T, ((1, 0), (0, 0)))
+
+
+def _spread(length: int, count: int) -> list[int]:
+    """`count` whole numbers from 0 to `length` - 1. Halves round as in torch's float32 `linspace`."""
+    last, steps = np.float32(length - 1), np.arange(count, dtype=np.float32)
+    stride = last / np.float32(max(count - 1, 1))
+    values = np.where(steps < max(count // 2, 1), stride * steps, last - stride * steps[::-1])
+    return [round(value) for value in values.tolist()]
 
 
 def in_token_order(item: MediaItem) -> list[Pixels]:

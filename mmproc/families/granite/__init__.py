@@ -1,0 +1,1 @@
+"""GraniteDocling, the successor of granite-docling-258M."""
