@@ -45,7 +45,7 @@ MODELS = {
             "out_hidden_size": 2048,
             "fullatt_block_indexes": [7, 15, 23, 31],
         },
-        {"min_pixels": 3136, "max_pixels": 12_845_056},
+        {"size": {"shortest_edge": 3136, "longest_edge": 12_845_056}},
     ),
     "Qwen3.5-4B": QWEN._replace(
         text=QWEN.text

@@ -14,6 +14,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 from benchmarks import gpu_check
 from benchmarks.harness import Settings
 from mmproc import Engine, GenerationConfig
+from mmproc.generation.decoding.drafts import Drafter, Guess
 from mmproc.generation.device import accelerate, gpu_layers
 from mmproc.generation.device.attention import portable_kernel
 from mmproc.generation.device.recurrent import LayerState
@@ -43,6 +44,7 @@ pytestmark = pytest.mark.filterwarnings("error:.*failed its start-up check")
 RECURRENT, WINDOWED, EXPERTS = "qwen3_5", "gemma4", "qwen3_vl_moe"
 SMALL = {"kv_cache_tokens": 2048, "max_num_seqs": 4}
 LONG = GenerationConfig(max_new_tokens=20, do_sample=False, ignore_eos=True, logprobs=0)
+REPEATS = LONG.update(logit_bias={300: 100, 301: 100})  # of two tokens, so drafts are often right
 
 
 @contextmanager
@@ -96,11 +98,10 @@ def serve(engine, name):
     text, picture, other = questions(name)
     beams = GenerationConfig(max_new_tokens=4, num_beams=2, do_sample=False, no_repeat_ngram_size=2)
     samples = GenerationConfig(max_new_tokens=3, do_sample=True, seed=2, top_k=9, num_return_sequences=2)
-    repeats = LONG.update(max_new_tokens=12, logit_bias={300: 100, 301: 100})
     return [
         *engine.generate([picture, other], [beams, samples]),
         *engine.generate([text, picture, other], [LONG, LONG, LONG.update(max_new_tokens=7)]),
-        *engine.generate([text], repeats),
+        *engine.generate([text], REPEATS.update(max_new_tokens=12)),
     ]
 
 
@@ -113,18 +114,18 @@ def served_on_the_cpu(name):
 
 
 def check_family(name, device, gpu):
-    """Returns the engine's fast paths, and the waits of a decode step."""
+    """Returns the engine's fast paths, and the waits in each of six decode steps."""
     expected = served_on_the_cpu(name)
     with gpu, new_engine(name, device, "float32", **SMALL) as engine:
         assert_alike(serve(engine, name), expected)
         assert engine.info.accepted_tokens or not engine.info.drafts
         audit(engine._backend.scheduler)
         assert_idle(engine)
-        engine._backend._drafts = False  # each token of a draft that is accepted waits once more
-        for inputs in questions(name):
-            engine.add_request(inputs, LONG.update(repetition_penalty=1.3))
+        text, _, other = questions(name)
+        engine.add_request(text, REPEATS)
+        engine.add_request(other, LONG.update(repetition_penalty=1.3))
         engine.step()
-        return set(engine.info.accelerations), waits_in_a_step(engine) + waits_in_a_step(engine)
+        return set(engine.info.accelerations), [waits_in_a_step(engine) for _ in range(6)]
 
 
 def families(quick):
@@ -136,13 +137,13 @@ def families(quick):
 def test_cuda_gives_the_cpus_tokens_from_graphs_and_waits_once_a_step(name, cuda):
     paths, waits = check_family(name, "cuda", cuda())
     assert {"triton_attention", "cuda_graphs", "overlapped_steps", "fused_norms"} <= paths
-    assert len(waits) == 2
+    assert [len(causes) for causes in waits] == [1] * 6
 
 
 @pytest.mark.parametrize("name", families(quick=[]))
 def test_mps_gives_the_cpus_tokens_and_is_read_once_a_step(name):
     _, waits = check_family(name, "mps", pretend_gpu("mps"))
-    assert len([wait for wait in waits if UPLOAD not in wait]) == 2
+    assert [sum(UPLOAD not in cause for cause in causes) for causes in waits] == [1] * 6
 
 
 @on_cuda
@@ -189,6 +190,35 @@ def test_batched_experts_are_transformers(tokens):
     routed = torch.randn(tokens, experts.down_proj.shape[1]), chosen, weights
     with torch.inference_mode():
         torch.testing.assert_close(gpu_layers._run_experts(experts, 9, *routed), experts(*routed))
+
+
+@on_cuda
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"do_sample": True, "seed": 3, "top_k": 3, "frequency_penalty": 0.7, "repetition_penalty": 1.2},
+        {"do_sample": True, "seed": 4, "no_repeat_ngram_size": 2, "forced_eos_token_id": 9},
+        {"response_format": {"type": "json_object"}, "ignore_eos": False},
+    ],
+    ids=["penalties", "bans", "format"],
+)
+def test_a_step_with_drafts_waits_once_and_keeps_every_rule(options, cuda, monkeypatch):
+    text, config = questions(QWEN)[0], LONG.update(**options)
+    expected = shared_engine().generate([text], config)
+
+    def guess(drafter, most, least_chance):
+        """The CPU's own tokens, with every fifth wrong."""
+        tokens = list(enumerate(expected[0].token_ids))[len(drafter._sequence.token_ids) : -1]
+        return [Guess(token_id if index % 5 else 7, 0.9) for index, token_id in tokens[:most]]
+
+    monkeypatch.setattr(Drafter, "guess", guess)
+    with cuda(), new_engine(QWEN, "cuda", "float32", **SMALL) as engine:
+        assert_alike(engine.generate([text], config), expected)
+        assert 0 < engine.info.accepted_tokens < engine.info.drafted_tokens
+        engine.add_request(text, config)
+        engine.step()
+        accepted = engine.info.accepted_tokens
+        assert len(waits_in_a_step(engine)) == 1 and engine.info.accepted_tokens == accepted + 3
 
 
 # ---- Steps that are launched ahead ----

@@ -102,7 +102,7 @@ class TokenSequence:
         self._thought = thought
         self._matcher = matcher
         self.random = random
-        self._noise: NDArray[np.float32] | None = None
+        self._noise: dict[int, NDArray[np.float32]] = {}  # by the length that it is drawn at
 
     def fork(self) -> TokenSequence:
         """A beam that goes its own way from here. The scheduler counts its claim on the pages."""
@@ -117,13 +117,32 @@ class TokenSequence:
         twin._matcher = self._matcher.fork() if self._matcher else None
         return twin
 
+    def if_accepted(self, draft: list[int]) -> list[TokenSequence]:
+        """For each token of a draft, the sequence as it would be after it: something to choose for ahead.
+
+        From a token that the format rules out or that ends the answer, they are stand-ins of no meaning.
+        """
+        futures = [self]
+        for token_id in draft:
+            bits = futures[-1].allowed()
+            if bits is not None and not bits[token_id // 8] >> token_id % 8 & 1:
+                break
+            twin = futures[-1].fork()
+            twin._noise = {}  # for `append` to spend
+            twin.append(Choice(token_id, 0.0))
+            twin._noise = self._noise  # so each length gets the same draws, whoever asks first
+            if twin.finish_reason:
+                break
+            futures.append(twin)
+        return futures[1:] + futures[-1:] * (len(draft) + 1 - len(futures))
+
     def append(self, choice: Choice) -> None:
         """Take the next token, and set `finish_reason` if it ends the answer."""
         settings, token_id = self.settings, choice.token_id
+        self._noise.pop(self.length, None)
         self.token_ids.append(token_id)
         self.length += 1
         self.counts[token_id] = self.counts.get(token_id, 0) + 1
-        self._noise = None
         if settings.config.logprobs is not None:
             self.choices.append(choice)
         at_limit = len(self.token_ids) >= settings.max_new_tokens
@@ -187,10 +206,10 @@ class TokenSequence:
 
     def noise(self, size: int) -> NDArray[np.float32]:
         """Exponential draws for the next token. A step that is tried again gets the same ones."""
-        if self._noise is None:
+        if self.length not in self._noise:
             assert self.random is not None
-            self._noise = self.random.standard_exponential(size, np.float32)
-        return self._noise
+            self._noise[self.length] = self.random.standard_exponential(size, np.float32)
+        return self._noise[self.length]
 
     def _ngram_endings(self, size: int) -> list[int]:
         """The tokens that would complete an n-gram of this size for a second time."""

@@ -23,7 +23,7 @@ from mmproc.generation.device.gpu_layers import (
     fuse_norms,
     pack_vision_attention,
 )
-from mmproc.generation.device.memory import GPU_DEFAULTS
+from mmproc.generation.device.memory import CPU_DEFAULTS, GPU_DEFAULTS
 from mmproc.generation.device.quantization import is_quantized, quantize
 from mmproc.generation.device.startup_checks import PORTABLE, AttentionPath, checked_attention, passes
 from mmproc.generation.device.step import is_shared
@@ -47,7 +47,7 @@ def install_fast_paths(
     attention, names = PORTABLE, list[str]()
     if options.accelerate and adapter.device.type == "cpu":
         attention, names = _install_cpu_paths(adapter, undo)
-    elif options.accelerate and adapter.device.type == "cuda":
+    elif options.accelerate and adapter.device.type in ("cuda", "mps"):
         attention, names = _install_gpu_paths(adapter, options, undo, may_change)
     if attention is not PORTABLE:
         names.append(f"{attention.name}_attention")
@@ -90,13 +90,14 @@ def _install_gpu_paths(
     adapter: ModelAdapter, options: EngineOptions, undo: ExitStack, may_change: bool
 ) -> tuple[AttentionPath, list[str]]:
     """The kernel for paged attention, and the names of the other paths that serve this model."""
-    paths: dict[str, Callable[[ModelAdapter, ExitStack], bool]] = {
-        "packed_vision": pack_vision_attention,
-        "fused_norms": fuse_norms,
-        "batched_experts": partial(batch_experts, most_tokens=options.max_num_seqs or GPU_DEFAULTS.max_seqs),
-    }
-    if not may_change:  # an optimiser would go on changing the originals, and a state dict would not fit
+    is_cuda = adapter.device.type == "cuda"
+    max_seqs = options.max_num_seqs or (GPU_DEFAULTS if is_cuda else CPU_DEFAULTS).max_seqs
+    paths: dict[str, Callable[[ModelAdapter, ExitStack], bool]] = {}
+    if is_cuda:
+        paths |= {"packed_vision": pack_vision_attention, "fused_norms": fuse_norms}
+    if is_cuda and not may_change:  # an optimiser would change the originals, and a state dict would not fit
         paths["aligned_mlps"] = align_mlps
+    paths["batched_experts"] = partial(batch_experts, most_tokens=max_seqs)
     names = []
 
     def install(name: str) -> None:
@@ -105,7 +106,7 @@ def _install_gpu_paths(
 
     for name in paths:
         passes(name, partial(install, name))
-    return choose_attention(adapter), names
+    return choose_attention(adapter) if is_cuda else PORTABLE, names
 
 
 def _triton_kernel(query: Tensor, keys: Tensor, values: Tensor, step: PagedBatch, scale: float) -> Tensor:

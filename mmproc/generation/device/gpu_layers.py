@@ -149,6 +149,8 @@ def _routed_tokens(adapter: ModelAdapter, experts: Any, tokens: int, top_k: int)
 
 
 def _waits(module: nn.Module, sample: tuple[Tensor, ...]) -> bool:
+    if not sample[0].is_cuda:  # only CUDA has a grouped product
+        return True
     try:
         with waits_forbidden():
             type(module).forward(module, *sample)

@@ -51,6 +51,8 @@ class RunResult(NamedTuple):
     readings: Readings
     draft_logits: Tensor | None = None
     """(tokens, vocabulary): what follows each token of `plan.drafts`, in order."""
+    draft_choices: list[list[Choice]] | None = None
+    """In their place, on a GPU: the choices that follow each, should it and those before it be accepted."""
 
 
 class Runner:
@@ -97,7 +99,7 @@ class Runner:
     @property
     def most_decode_rows(self) -> int:
         """A step of more tokens would leave the fast paths for decoding."""
-        if self.graphs:
+        if self.graphs or "batched_experts" in self.accelerations:
             return self.max_seqs
         return FEW_ROWS if self.adapter.device.type == "cpu" else GPU_DEFAULTS.max_seqs
 
@@ -172,7 +174,13 @@ class Runner:
             logits = self.adapter.logits(hidden)
             if ahead:
                 return RunResult(self._choose_and_launch(logits, sequences, ahead), readings)
-            return RunResult(choose(logits[: len(sequences)], sequences), readings, logits[len(sequences) :])
+            count = len(sequences)
+            if self.adapter.device.type == "cpu":  # where a choice that may not be needed costs too much
+                return RunResult(choose(logits[:count], sequences), readings, logits[count:])
+            for request, draft in plan.drafts.items():  # on a GPU, another wait would cost more
+                sequences += request.live[0].if_accepted(draft)
+            choices = choose(logits, sequences)
+            return RunResult(choices[:count], readings, draft_choices=choices[count:])
 
     def _last_hidden(self, plan: StepPlan) -> tuple[Tensor, list[TokenSequence], Readings]:
         """The decoder's output for drafts and for the sequences that choose now, those, and any readings."""
@@ -212,6 +220,8 @@ class Runner:
         self, result: RunResult, rows: list[int], sequences: list[TokenSequence]
     ) -> list[list[Choice]]:
         """The choices of sequences whose last tokens are those at these rows of the step's drafts."""
+        if result.draft_choices is not None:
+            return [result.draft_choices[row] for row in rows]
         assert result.draft_logits is not None
         with self._inference():
             return choose(result.draft_logits[upload(rows, self.adapter.device)], sequences)
