@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import av
 import numpy as np
 import pytest
 import torch
@@ -23,7 +24,7 @@ from tests.generation.support import (
     video,
 )
 from tests.support.checkpoints import tiny_checkpoint
-from tests.support.media import SAMPLES, photo
+from tests.support.media import SAMPLES, photo, write_video
 from tests.support.retrieval import append_to_every_text, write_embedder, write_json, write_reranker
 
 PICTURE, OTHER = Image.fromarray(photo(150, 100)), Image.fromarray(photo(90, 200, 1))
@@ -51,9 +52,12 @@ def test_vectors_equal_those_of_sentence_transformers(name, pooling, processing,
     inputs, their_inputs = MIXED, MIXED
     if pooling == "lasttoken":
         append_to_every_text(folder, "<|endoftext|>")
-        frames = video(frames=8)["video"]
+        clip = tmp_path / "clip.mp4"
+        write_video(clip, video(frames=8)["video"], 4)
+        with av.open(clip) as file:  # it cannot decode a file without FFmpeg's libraries
+            frames = np.stack([frame.to_ndarray(format="rgb24") for frame in file.decode(video=0)])
         metadata = {"fps": 4.0, "total_num_frames": 8, "frames_indices": list(range(8))}
-        inputs = [*MIXED, {"video": (frames, metadata)}]
+        inputs = [*MIXED, {"video": clip}]
         their_inputs = [*MIXED, {"video": {"array": frames, "video_metadata": metadata}}]
     theirs = SentenceTransformer(str(folder), device="cpu")
     expected = theirs.encode(their_inputs, batch_size=1)
