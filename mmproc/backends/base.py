@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from mmproc.errors import OptionError
 from mmproc.generation.events import Event
@@ -14,6 +14,7 @@ from mmproc.processor import MultiModalProcessor
 from mmproc.protocols.config.generation_config import GenerationConfig
 from mmproc.protocols.openai.requests import ChatRequest
 from mmproc.protocols.openai.responses import ChatCompletion, Failure
+from mmproc.protocols.readouts import Readout
 
 Outcome = ChatCompletion | Failure
 
@@ -41,6 +42,8 @@ class Prepared(NamedTuple):
     """As in `ChatRequest`."""
     provenance: Mapping[str, Any] = {}
     """What a job's output is to say of the files that it was made from."""
+    readout: Readout | None = None
+    """What to read off the prompt, in place of an answer."""
 
     @property
     def changes(self) -> tuple[str, ...]:
@@ -74,6 +77,8 @@ class Backend(ABC):
     The class methods say what must be known before one starts, perhaps on another machine.
     """
 
+    gives_readouts: ClassVar[bool] = False
+    """Whether it takes rows with a `readout`: labels, vectors and reranking."""
     processor: MultiModalProcessor
     context_length: int | None = None
     """The most tokens of a prompt and its answer together, where it knows that."""

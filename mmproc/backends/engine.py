@@ -10,11 +10,15 @@ from mmproc.backends.base import Backend, Gauge, Outcome, Prepared
 from mmproc.errors import DeviceError
 from mmproc.generation.events import Event
 from mmproc.processor import MultiModalProcessor
+from mmproc.protocols.openai.readouts import job_body
 from mmproc.protocols.openai.responses import Failure, chat_completion
+from mmproc.protocols.readouts import ReadoutResult
 
 
 class EngineBackend(Backend):
     """An `Engine` in this process. Its options are those of `Engine.from_pretrained`."""
+
+    gives_readouts = True
 
     def __init__(self, model: str | MultiModalProcessor, options: Mapping[str, Any]) -> None:
         from mmproc.generation.engine import Engine  # imports torch
@@ -55,7 +59,10 @@ class EngineBackend(Backend):
 
     def add(self, request_id: int, row: Prepared) -> None:
         assert row.inputs is not None
-        self._engine.add_request(row.inputs, row.config, request_id=request_id)
+        if row.readout is None:
+            self._engine.add_request(row.inputs, row.config, request_id=request_id)
+        else:
+            self._engine.add_reading(row.inputs, row.readout, request_id)
 
     def step(self) -> Iterator[tuple[int, Outcome]]:
         for output in self._engine.step():
@@ -68,11 +75,15 @@ class EngineBackend(Backend):
                 raise output.result.error
             if output.result.error:
                 yield output.request_id, Failure.of(output.result.error)
+            elif isinstance(output.result, ReadoutResult):
+                yield output.request_id, job_body(output.result, self.processor.checkpoint.name)
             else:
                 yield output.request_id, chat_completion(output.result, self.processor.checkpoint.name)
 
     def stream(self, request: Prepared) -> AsyncGenerator[Event]:
         assert request.inputs is not None
+        if request.readout is not None:
+            return self._engine.astream_reading(request.inputs, request.readout)
         return self._engine.astream(request.inputs, request.config)
 
     def close(self) -> None:

@@ -107,7 +107,9 @@ class Answerer(Generic[Key]):
         """Let the back end work once, and give the outcome of each row that it finished."""
         for request_id, outcome in self._backend.step():
             key, row = self._in_flight.pop(request_id)
-            if not isinstance(outcome, Failure):
+            if not isinstance(outcome, Failure) and row.readout is not None:  # never cut short
+                _fit_to_row(outcome, row, self._backend.settings)
+            elif not isinstance(outcome, Failure):
                 failure = loop_failure(outcome, row.config) or cut_failure(
                     outcome, row.config, self._backend.context_length
                 )

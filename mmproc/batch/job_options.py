@@ -17,6 +17,8 @@ from mmproc.media import MediaPolicy
 from mmproc.processing.request import POLICIES
 from mmproc.processor import MultiModalProcessor
 from mmproc.protocols.config.generation_config import GenerationConfig
+from mmproc.readouts.labels import checked_labels
+from mmproc.readouts.retrieval import EmbedOptions
 
 _CHECKS: Mapping[str, checks.Check] = {
     "workers": checks.count,
@@ -27,6 +29,8 @@ _CHECKS: Mapping[str, checks.Check] = {
     "max_model_len": checks.count,
     "overflow": partial(checks.choice, allowed=POLICIES),
     "chat_template_kwargs": checks.mapping,
+    "labels": checked_labels,
+    "embedding": partial(checks.instance_or_default, kind=EmbedOptions),
 }
 
 
@@ -45,6 +49,9 @@ class JobOptions:
     max_model_len: int | None = None
     overflow: str = "error"
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    labels: tuple[str, ...] | None = None
+    embedding: EmbedOptions | None = None
+    """Set by `embed`."""
     processor: Mapping[str, Any] = field(default_factory=dict, repr=False)
     """Keyword arguments for `MultiModalProcessor.from_pretrained`, which checks them. One may be a token."""
 

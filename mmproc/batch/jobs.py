@@ -1,4 +1,4 @@
-"""The three kinds of job: answer the rows, preprocess them, or only check them."""
+"""The kinds of job: answer the rows, embed them, preprocess them, or only check them."""
 
 from __future__ import annotations
 
@@ -33,6 +33,7 @@ from mmproc.errors import OptionError
 from mmproc.generation.engine_options import ENGINE_OPTIONS, refuse_unknown
 from mmproc.protocols.config.generation_config import GenerationConfig
 from mmproc.protocols.openai.responses import Failure
+from mmproc.readouts.retrieval import Embedder, EmbedOptions
 
 Location = str | os.PathLike[str]
 
@@ -66,6 +67,7 @@ def run_batch(
     `export` names a table to write the results to as well. `ray` is True for a local Ray, or a cluster's
     address. `options` are those of docs/batch.md, docs/tables.md and `MultiModalProcessor.from_pretrained`.
     With `backend="vllm"` vLLM answers, and with `base_url` a server: see docs/big-models.md.
+    With `labels`, each row gets their probabilities in place of an answer: see docs/labels.md.
     With a `program`, each row may ask several times: see `programs.py`.
     A bad row becomes an error row; `MMProcError` means that the job could not start or go on.
     """
@@ -95,6 +97,8 @@ def run_batch(
         table = None if export is None else check_export(export, path, source)
         preparer = Preparer(model, job_options, source.base_dir, "answer", spec)
         digested = {**spec.kind.digested(spec.options), "program": program and program.digested}
+        if isinstance(preparer.readouts, Embedder):
+            digested["vectors"] = preparer.readouts.digested
         stamp = _stamp(ANSWER_KIND, preparer, digested)
         ledger = Ledger(path, stamp, retry_failed, retry_truncated, _provenance(preparer, page_counts))
         remainder = stack.enter_context(resume(source, ledger, sample))
@@ -112,6 +116,24 @@ def run_batch(
             phases.enter("exporting")
             export_results(path, table)
         return summary
+
+
+def embed(
+    model: Location,
+    rows: Rows,
+    output: Location,
+    *,
+    pooling: str | None = None,
+    instruction: str | None = None,
+    prompt_name: str | None = None,
+    dimensions: int | None = None,
+    **options: Any,
+) -> Summary:
+    """Like `run_batch`, whose keywords it takes, but each row gets a vector, as from `Engine.embed`."""
+    if options.get("prompt") is None and options.get("prompt_template") is None:
+        options["prompt"] = ""  # a row needs no question
+    embedding = EmbedOptions(pooling, instruction, prompt_name, dimensions)
+    return run_batch(model, rows, output, embedding=embedding, **options)
 
 
 def preprocess(

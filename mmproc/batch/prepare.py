@@ -16,7 +16,7 @@ from mmproc.batch.rows.requests import RowRequest, parse_row
 from mmproc.batch.rows.windows import KeptDownloads
 from mmproc.cache import MemoryCache
 from mmproc.cores import available_cores
-from mmproc.errors import MissingDependencyError, RequestError
+from mmproc.errors import MissingDependencyError, OptionError, RequestError
 from mmproc.generation.decoding.grammar import check_response_format
 from mmproc.inputs import ModelInputs
 from mmproc.media import Source, is_remote, open_source
@@ -26,6 +26,8 @@ from mmproc.processor import MultiModalProcessor
 from mmproc.protocols.config.generation_config import GenerationConfig
 from mmproc.protocols.config.room import context_limit, prompt_limit
 from mmproc.protocols.openai.requests import ChatRequest
+from mmproc.readouts.labels import Labeller
+from mmproc.readouts.retrieval import Embedder
 
 # Enough for several questions in a row about one file, and small times many workers. Without the
 # bound on items, small pictures that never come again would go on filling it all through a long job.
@@ -62,6 +64,8 @@ class Preparer:
         }
         self.processor = MultiModalProcessor.from_pretrained(model, **processor_options)
         self._max_model_len = context_limit(options.max_model_len, self.processor.context_length)
+        self.readouts = _readouts(self.processor, options, purpose, backend)
+        """What makes the prompts, in a job that reads them and writes no answers."""
         self._packer = None
         if backend is not None:
             given = {**options.processor, "max_model_len": options.max_model_len}
@@ -69,6 +73,8 @@ class Preparer:
 
     def __call__(self, row: Any) -> Prepared:
         row = self.with_document_downloaded(row)
+        if self.options.embedding:
+            row = _with_text_as_prompt(row)
         request = parse_row(row, with_completion=self._purpose == "preprocess")
         if self._purpose == "count":
             return self.prepare(self._with_recording_kept(row, request))
@@ -93,6 +99,10 @@ class Preparer:
         """One request, with the job's options under its own."""
         config = request.config.with_defaults(self.options.config)
         call_options = self._call_options(request, config)
+        if self.readouts is not None and self._purpose == "answer":
+            _refuse_generation_options(config)
+            inputs, readout = self.readouts.prepare(request.messages, **call_options)
+            return Prepared(len(inputs), config, inputs, readout=readout)
         if self._purpose != "preprocess":
             _check_schema(config)  # first here, where a crash of the grammar's compiler costs one row
         if self._packer is not None:
@@ -133,13 +143,42 @@ class Preparer:
 
         # A row that is only preprocessed may never be answered, unless it asks for an answer's length.
         expects_answer = self._purpose != "preprocess" or config.max_new_tokens is not None
-        if expects_answer:
+        if expects_answer and self.readouts is None:
             options["max_model_len"] = prompt_limit(self._max_model_len, options["overflow"], config)
 
         rows_kwargs = request.processor_options.get("chat_template_kwargs", {})
         if isinstance(rows_kwargs, Mapping):  # the processor refuses anything else
             options["chat_template_kwargs"] = {**self.options.chat_template_kwargs, **rows_kwargs}
         return options
+
+
+def _readouts(
+    processor: MultiModalProcessor, options: JobOptions, purpose: str, backend: BackendSpec | None
+) -> Labeller | Embedder | None:
+    if options.labels is None and options.embedding is None:
+        return None
+    what = "labels" if options.labels else "vectors"
+    if purpose == "preprocess" or (options.labels and options.embedding):
+        raise OptionError(f"{what} cannot apply to this kind of job")
+    if backend is not None and not backend.kind.gives_readouts:
+        name = backend.kind.__name__.removesuffix("Backend").lower()
+        raise OptionError(f"the {name} back end cannot give {what}; use mmproc's own engine")
+    _refuse_generation_options(options.config)
+    return (
+        Embedder(processor, options.embedding) if options.embedding else Labeller(processor, options.labels)
+    )
+
+
+def _refuse_generation_options(config: GenerationConfig) -> None:
+    if given := config.to_dict(diff=True):
+        raise OptionError(f"{', '.join(given)} cannot apply, since labels and vectors are not generated")
+
+
+def _with_text_as_prompt(row: Any) -> Any:
+    """In a row to embed, `text` is another name for `prompt`, which the job leaves empty."""
+    if not isinstance(row, dict) or row.get("text") is None or row.get("prompt") != "":
+        return row
+    return {name: value for name, value in row.items() if name != "text"} | {"prompt": row["text"]}
 
 
 def _check_schema(config: GenerationConfig) -> None:

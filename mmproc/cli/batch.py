@@ -1,7 +1,8 @@
-"""`mmproc batch` and `mmproc preprocess`."""
+"""`mmproc batch`, `mmproc embed` and `mmproc preprocess`."""
 
 from __future__ import annotations
 
+import csv
 import signal
 import sys
 from collections.abc import Iterator
@@ -29,6 +30,7 @@ _INTERRUPTED = 130
 _EXIT_CODES = "Exit code: 0 complete, 3 complete with failed rows, 1 aborted, 2 wrong usage, 130 interrupted."
 _JOB = "Job"
 _ROWS = "Rows"
+_VECTORS = "Vectors"
 _STORAGE = "What rows from object storage may name"
 
 Input = Annotated[
@@ -37,6 +39,9 @@ Input = Annotated[
         metavar="INPUT",
         help="JSON rows, a table, an archive, a PDF or an image; a folder or pattern; or - for stdin.",
     ),
+]
+Ray = Annotated[
+    str | None, flags.option(_JOB, "[ADDRESS]", "Run on Ray: a private local one, or the cluster at ADDRESS.")
 ]
 
 
@@ -174,16 +179,16 @@ def batch(
         str | None,
         flags.option(_JOB, "TABLE", "Also write .parquet, .csv, .xlsx or .jsonl; or .srt or .vtt."),
     ] = None,
+    labels: Annotated[
+        str | None, flags.option(_JOB, "A,B,C", "Give each row the probabilities of these, and no answer.")
+    ] = None,
     retry_truncated: Annotated[
         bool,
         typer.Option(
             "--retry-truncated", help="Run again the rows that a token limit cut.", rich_help_panel=_JOB
         ),
     ] = False,
-    ray: Annotated[
-        str | None,
-        flags.option(_JOB, "[ADDRESS]", "Run on Ray: a private local one, or the cluster at ADDRESS."),
-    ] = None,
+    ray: Ray = None,
     backend: Annotated[
         str | None, flags.option(_JOB, "NAME", "The engine: mmproc or vllm.", default="mmproc")
     ] = None,
@@ -210,6 +215,8 @@ def batch(
         from mmproc import batch as jobs
 
         keywords = _job_keywords(reading, job, processor)
+        if labels is not None:  # as in CSV, quotes enclose a label that has a comma
+            keywords["labels"] = next(csv.reader([" ".join(labels.splitlines())], skipinitialspace=True), [])
         engine_options = engine.other_options()
         if dry_run or output is None:
             summary = jobs.dry_run(model, rows, config=config, **keywords)
@@ -235,6 +242,61 @@ def batch(
                 **keywords,
             )
     _report_and_exit(summary, error_rows_at=None if dry_run else output)
+
+
+@app.command(cls=_CommandWithRayFlag, epilog=_EXIT_CODES)
+@flag_group("engine", EngineFlags)
+@flag_group("processor", ProcessorFlags)
+@flag_group("job", JobFlags)
+@flag_group("reading", RowFlags)
+def embed(
+    model: flags.Model,
+    rows: Input,
+    output: Annotated[str, typer.Argument(metavar="OUTPUT", help="JSON Lines, with a vector in each.")],
+    pooling: Annotated[
+        str | None, flags.option(_VECTORS, "last|mean", "Which tokens count.", default="the checkpoint's")
+    ] = None,
+    instruction: Annotated[
+        str | None, flags.option(_VECTORS, "TEXT", "What the vectors are for.", default="the checkpoint's")
+    ] = None,
+    prompt_name: Annotated[
+        str | None, flags.option(_VECTORS, "NAME", "One of the checkpoint's instructions, such as query.")
+    ] = None,
+    dimensions: Annotated[
+        int | None, flags.option(_VECTORS, "N", "Keep each vector's first N values.", default="all")
+    ] = None,
+    export: Annotated[
+        str | None, flags.option(_JOB, "TABLE", "Also write the vectors as a table, such as .parquet.")
+    ] = None,
+    ray: Ray = None,
+    *,
+    reading: RowFlags,
+    job: JobFlags,
+    processor: ProcessorFlags,
+    engine: EngineFlags,
+) -> None:
+    """Make a vector for search of every text, file or page. Run it again to resume."""
+    with _stopping_cleanly(resumable=True):
+        from mmproc import batch as jobs
+
+        quiet_loading()
+        summary = jobs.embed(
+            model,
+            rows,
+            output,
+            pooling=pooling,
+            instruction=instruction,
+            prompt_name=prompt_name,
+            dimensions=dimensions,
+            retry_failed=job.retry_failed,
+            export=export,
+            ray=ray or False,
+            device=engine.device,
+            dtype=engine.dtype,
+            engine_options=engine.other_options(),
+            **_job_keywords(reading, job, processor),
+        )
+    _report_and_exit(summary, error_rows_at=output)
 
 
 @app.command(epilog=_EXIT_CODES)

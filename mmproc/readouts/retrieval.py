@@ -74,7 +74,7 @@ class Embedder:
             raise NotNativeError.of("embed", processor.model_type)
         checkpoint = processor.checkpoint
         self._processor = processor
-        self.layout = layout = read_layout(checkpoint) or _WITHOUT_LAYOUT
+        self._layout = layout = read_layout(checkpoint) or _WITHOUT_LAYOUT
         mode = options.pooling or layout.pooling
         if mode is None:
             raise OptionError(
@@ -93,6 +93,11 @@ class Embedder:
             self.instruction = layout.prompts[options.prompt_name]
         self._has_own_instruction = bool(options.instruction or options.prompt_name)
 
+    @property
+    def digested(self) -> list[Any]:
+        """JSON for all of it that shapes a vector, so that a job never mixes two kinds."""
+        return [self.pooling.mode, self.pooling.dimensions, self.instruction, self._layout.call_options]
+
     def prepare(self, item: Any, **options: Any) -> tuple[ModelInputs, Pooling]:
         """`item` is anything that `as_messages` takes. The keywords are those of the processor's call."""
         messages = as_messages(item)
@@ -102,7 +107,7 @@ class Embedder:
             raise RequestError(
                 "an input with an instruction or system message of its own cannot take another"
             )
-        return self._processor(messages, **_over(self.layout.call_options, options)), self.pooling
+        return self._processor(messages, **_over(self._layout.call_options, options)), self.pooling
 
 
 class Reranker:

@@ -21,6 +21,7 @@ from mmproc.inputs import DelegatedInputs, ModelInputs, Turn
 from mmproc.kernel.layout import PatchLayout
 from mmproc.media_item import MediaItem, Span, ViewPlan, non_default_fields, plain_facts
 from mmproc.protocols.config.generation_config import GenerationConfig
+from mmproc.protocols.readouts import readout_from_json, readout_to_json
 from mmproc.registry import ENCODINGS
 
 _FORMAT = "mmproc.inputs"
@@ -55,6 +56,8 @@ def encode(rows: Sequence[Prepared], with_provenance: bool = False) -> bytes:
         description = _describe_row(inputs, row.config)
         if row.as_function_call:
             description["as_function_call"] = True
+        if row.readout is not None:  # only between Ray's stages
+            description["readout"] = readout_to_json(row.readout)
         if with_provenance:  # in a folder of shards, the index has it
             description["provenance"] = row.provenance
         if isinstance(inputs, DelegatedInputs):
@@ -138,7 +141,8 @@ def decode(tensor: Callable[[str], NDArray[Any]], number: int) -> Prepared:
         description.get("as_function_call", False),
         description.get("provenance", {}),
     )
-    return Prepared(len(inputs), config, inputs, None, as_function_call, provenance)
+    readout = readout_from_json(description["readout"]) if "readout" in description else None
+    return Prepared(len(inputs), config, inputs, None, as_function_call, provenance, readout=readout)
 
 
 def _describe_row(inputs: ModelInputs, config: GenerationConfig) -> Description:

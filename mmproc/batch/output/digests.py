@@ -30,6 +30,8 @@ JOB_OPTIONS: Mapping[str, bool] = {
     "overflow": True,
     "chat_template_kwargs": True,
     "processor": True,
+    "labels": True,
+    "embedding": False,  # it counts once the checkpoint has filled in its defaults: `Embedder.digested`
     "workers": False,
     "queue_bytes": False,
     "downloads_per_host": False,

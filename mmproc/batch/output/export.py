@@ -118,7 +118,8 @@ def _write_parquet(results: Results, file: BinaryIO) -> None:
     schema = results.schema()
     with import_module("pyarrow.parquet").ParquetWriter(file, schema) as writer:
         for batch in results.batches(schema):
-            writer.write_batch(batch)
+            # An index has no place for a row without a vector. Its error stays in the output.
+            writer.write_batch(batch.filter(batch["vector"].is_valid()) if results.dimensions else batch)
 
 
 def _write_json_lines(results: Results, file: BinaryIO) -> None:

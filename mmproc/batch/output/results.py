@@ -9,11 +9,14 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from mmproc.batch.cells import decode_schema, from_json, import_arrow, is_binary, leaf_types
 from mmproc.batch.output.records import ANSWER_KIND, Record, parse_line, read_records, sort_key
 from mmproc.batch.rows.fingerprints import PAGE_ID, WINDOW_ID
 from mmproc.batch.scratch import DiskDict
 from mmproc.errors import BatchError
+from mmproc.protocols.openai.readouts import stored_vector
 
 _MOST_FIELDS = 256  # objects with more keys than this are dictionaries of data, not records
 
@@ -26,10 +29,13 @@ _STANDARD_TYPES = {
     "error_code": "string",
     "error": "string",
 }
-_STANDARD, _KEPT, _OCCASIONAL, _PARSED, _PART = range(5)  # the groups of columns, from left to right
+_ANSWER_COLUMNS = ("text", "finish_reason", "completion_tokens")  # of no use beside labels or a vector
+# The groups of columns, from left to right.
+_STANDARD, _READOUT, _KEPT, _OCCASIONAL, _LABELS, _PARSED, _PART = range(7)
 _PREFIXES = {
     _KEPT: "input_",
     _OCCASIONAL: "row_",
+    _LABELS: "label_",
     _PARSED: "parsed_",
     _PART: "row_",
 }  # for a name that is taken
@@ -54,6 +60,9 @@ class _Column(NamedTuple):
     name: str
 
 
+_VECTOR = _Column(_READOUT, "vector")
+
+
 def read_results(path: str | os.PathLike[str]) -> Any:
     """The output of `run_batch` as a `pyarrow.Table`, in input order. docs/tables.md lists the columns.
 
@@ -72,14 +81,22 @@ class Results:
         self._path = path
         self._offsets = DiskDict[int]()
         self._has_free_form_answers = False
+        self.dimensions: int | None = None
+        """The length of its vectors, if it has any."""
         found = dict.fromkeys(_Column(_STANDARD, name) for name in _STANDARD_TYPES)
         for number, (offset, record) in enumerate(read_records(path, ANSWER_KIND)):
             self._offsets.add(sort_key(record.row, number), offset)
-            found |= dict.fromkeys(self._cells(record))
+            cells = self._cells(record)
+            found |= dict.fromkeys(cells)
+            if _VECTOR in cells:
+                self.dimensions = len(cells[_VECTOR].value)
             if len(found) > _MOST_PARSED_COLUMNS and _count_parsed(found) > _MOST_PARSED_COLUMNS:
                 self._has_free_form_answers = True
                 found = dict.fromkeys(column for column in found if column.group != _PARSED)
                 found[_Column(_PARSED, "parsed")] = None
+        if any(column.group == _READOUT for column in found):
+            for name in _ANSWER_COLUMNS:
+                del found[_Column(_STANDARD, name)]
         self._columns = _name_columns(found)
 
     @property
@@ -89,11 +106,20 @@ class Results:
     def rows(self) -> Iterator[dict[str, Any]]:
         """Each row's values by column, in JSON's types."""
         for _, cells in self._rows_of_cells():
-            yield {name: cell.value for name, cell in cells.items()}
+            row = {name: cell.value for name, cell in cells.items()}
+            if self.dimensions and row[_VECTOR.name] is not None:
+                row[_VECTOR.name] = row[_VECTOR.name].tolist()
+            yield row
 
     def schema(self) -> Any:
         """The Arrow schema that holds every row."""
-        types = {name: ColumnType() for name in self._columns if name not in _STANDARD_TYPES}
+        pa = import_arrow()
+        known: dict[str, Any] = {
+            name: _STANDARD_TYPES[name] for name, column in self._columns.items() if column.group == _STANDARD
+        }
+        if self.dimensions:
+            known[_VECTOR.name] = pa.list_(pa.float32(), self.dimensions)
+        types = {name: ColumnType() for name in self._columns if name not in known}
         unsettled = types
         while unsettled:
             for rows in self._batched():
@@ -101,7 +127,7 @@ class Results:
                     column_type.widen([cells[name] for cells in rows])
             unsettled = {name: each for name, each in unsettled.items() if not each.end_pass()}
         others = [(name, column_type.arrow_type) for name, column_type in types.items()]
-        return import_arrow().schema([*_STANDARD_TYPES.items(), *others])
+        return pa.schema([*known.items(), *others])
 
     def batches(self, schema: Any) -> Iterator[Any]:
         """The rows as Arrow record batches."""
@@ -135,6 +161,7 @@ class Results:
 
     def _cells(self, record: Record) -> dict[_Column, Cell]:
         cells = {_Column(_STANDARD, name): Cell(value) for name, value in _standard_values(record).items()}
+        cells |= _readout_cells(record.completion or {})
         kept_schema = record.fields.get("kept_schema")
         for name, value in record.fields.get("kept", {}).items():
             cells[_Column(_KEPT, name)] = Cell(value, kept_schema, name)
@@ -151,7 +178,21 @@ class Results:
 
 
 def _first_choice(record: Record) -> Mapping[str, Any]:
-    return record.completion["choices"][0] if record.completion else {}
+    return (record.completion or {}).get("choices", [{}])[0]  # type: ignore[no-any-return]
+
+
+def _readout_cells(body: Mapping[str, Any]) -> dict[_Column, Cell]:
+    """A row's vector, which stays an array, or its labels."""
+    if (vector := stored_vector(body)) is not None:
+        return {_VECTOR: Cell(vector)}
+    if (scores := body.get("classification")) is None:
+        return {}
+    label, probabilities = scores["label"], scores["probabilities"]
+    best = {"label": label, "probability": probabilities[label], "coverage": scores["coverage"]}
+    groups = {_READOUT: best, _LABELS: probabilities}
+    return {
+        _Column(group, name): Cell(value) for group, each in groups.items() for name, value in each.items()
+    }
 
 
 def _standard_values(record: Record) -> dict[str, Any]:
@@ -250,6 +291,8 @@ def to_array(values: Sequence[Any], kind: Any) -> Any:
     pa = import_arrow()
     if kind in (pa.string(), pa.large_string()):
         return pa.array([None if value is None else as_text(value) for value in values], kind)
+    if any(isinstance(value, np.ndarray) for value in values):  # vectors
+        return pa.array(values, kind)
     return pa.array([from_json(value, kind) for value in values], kind)
 
 

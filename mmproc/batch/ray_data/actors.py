@@ -174,7 +174,7 @@ def _answer_columns(outcomes: Sequence[Outcome]) -> dict[str, pa.Array]:
         if completion is None:
             text, response = None, None
         else:
-            text = completion["choices"][0]["message"]["content"]
+            text = completion["choices"][0]["message"]["content"] if "choices" in completion else None
             response = json.dumps(batch_response(completion))
         texts.append(text)
         responses.append(response)

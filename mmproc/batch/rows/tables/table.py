@@ -140,6 +140,10 @@ def choose_columns(table: Table, options: RowOptions) -> Columns:
         likeliest = _by_name(_candidates(table, taken)[:1])
     else:
         media = _obvious_media_columns(table, taken)
+        text = _find(names, "text") if options.prompt == "" and not (media or question) else None
+        if text is not None and not suspect_columns(table, {*taken, text}):  # texts to embed
+            request = {"prompt": text}
+            return Columns({}, id_column, request, {}, [], None, kept, template)
         if (
             not media
             and not options.allow_text_only
