@@ -3,6 +3,7 @@
 import base64
 import functools
 import io
+import itertools
 import json
 import os
 import socket
@@ -711,3 +712,34 @@ def test_a_clip_whose_times_cannot_be_sent_is_refused(checkpoint, model, eight_s
     assert preparer_of(model)(late).packed  # this model is told only the frames' distances
     with pytest.raises(RequestError, match="unevenly"):
         preparer_of(model)(row(video=[photo(56, 56)] * 6, timestamps=[0, 1, 2, 3, 30, 31]))
+
+
+def streamed(texts, ending=("stop",)):
+    """A writer of server-sent events: a chunk for each text, and one for the finish reason in `ending`."""
+
+    def write(file):
+        file.write(b"HTTP/1.0 200 OK\r\nContent-Type: text/event-stream\r\n\r\n: hello\r\n\r\n")
+        deltas = ({"delta": {"content": text}} for text in texts)
+        for choice in itertools.chain(deltas, ({"finish_reason": reason} for reason in ending)):
+            file.write(f"data: {json.dumps({'choices': [choice]})}\r\n\r\n".encode())
+
+    return write
+
+
+def test_a_long_answer_is_streamed_and_left_when_it_loops(model, server, tmp_path):
+    server.replies(
+        streamed(itertools.repeat("And again. ")),
+        streamed(["Half"], ending=()),
+        streamed(["Wh", "ole \u2028é"]),
+        error(400, "Unrecognized request argument: stream_options"),
+    )
+    options = {"base_url": server.url, "engine_options": {"concurrency": 1}, "workers": 1}
+    run_batch(model, [{"prompt": "Why?"}] * 4, tmp_path / "out.jsonl", **options)
+
+    looped, *others = read_output(tmp_path / "out.jsonl").values()
+    assert looped["error"]["code"] == "answer_looped" and len(text_of(looped)) < 1000
+    assert [(line["error"], text_of(line)) for line in others] == [
+        (None, text) for text in ("Whole \u2028é", "ok", "ok")
+    ]
+    rows = [request["body"] for request in server.requests if request["body"]["messages"] != GREETING]
+    assert [body.get("stream") for body in rows] == [True] * 4 + [None] * 2

@@ -24,6 +24,9 @@ from mmproc.protocols.config.generation_config import GenerationConfig
 from mmproc.protocols.openai.responses import ChatCompletion, Failure
 
 _STEP_SECONDS = 0.02  # after this, the job may have another row to add
+_SHORT_ANSWER = 512  # tokens. A loop takes about half as many to show, so that little could be saved
+_STREAM_FIELDS = b', "stream": true, "stream_options": {"include_usage": true}}'
+_STREAM = re.compile(r"\bstream", re.IGNORECASE)
 _TEMPLATE_TOKENS = 64  # two chat templates may differ by this many, as by a default system message
 
 
@@ -62,6 +65,7 @@ class RemoteBackend(Backend):
         self._rows: dict[int, Prepared] = {}  # those in flight
         self._ended: queue.SimpleQueue[tuple[int, Outcome | Exception]] = queue.SimpleQueue()
         self._has_warned = False
+        self._streams = True
 
         controls = control_tokens(model)
         added = model.tokenizer.backend.get_added_tokens_decoder()
@@ -99,14 +103,28 @@ class RemoteBackend(Backend):
 
     def _ask(self, request_id: int, row: Prepared) -> None:
         try:
-            self._ended.put((request_id, self._complete(row)))
+            self._ended.put((request_id, self._watched(row)))
         except Exception as error:
             self._ended.put((request_id, error))
 
-    def _complete(self, row: Prepared) -> Outcome:
-        """A server skips all special tokens or none. So it is asked for all, and the controls go here."""
+    def _watched(self, row: Prepared) -> Outcome:
+        """A text that may be long is asked for as a stream, which can be left if it loops."""
         assert row.packed is not None
-        body = row.packed.data
+        config, body = row.config, row.packed.data
+        is_long = config.max_new_tokens is None or config.max_new_tokens > _SHORT_ANSWER
+        if self._streams and config.stop_loops and is_long and not config.tools and config.logprobs is None:
+            outcome = self._complete(row, body.removesuffix(b"}") + _STREAM_FIELDS)
+            if not (
+                isinstance(outcome, Failure)
+                and outcome.code == "invalid_request"
+                and _STREAM.search(outcome.message)
+            ):
+                return outcome
+            self._streams = False
+        return self._complete(row, body)
+
+    def _complete(self, row: Prepared, body: bytes) -> Outcome:
+        """A server skips all special tokens or none. So it is asked for all, and the controls go here."""
         if not self._asks_for_special_tokens or row.config.skip_special_tokens is not None:
             return self._client.complete(body)
         outcome = self._client.complete(body.removesuffix(b"}") + b', "skip_special_tokens": false}')

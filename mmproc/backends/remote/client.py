@@ -17,7 +17,7 @@ import httpx
 
 from mmproc import checks
 from mmproc.backends.base import Outcome
-from mmproc.backends.remote.replies import read_completion, read_json
+from mmproc.backends.remote.replies import join_stream, read_completion, read_json
 from mmproc.errors import BatchError, LimitError, OptionError
 from mmproc.media.sources.http_client import proxy_for, shared_client
 from mmproc.media.sources.transfer import THREAD_NAME
@@ -202,15 +202,25 @@ class ChatClient:
             headers["Authorization"] = f"Bearer {self._key}"
         deadline, most = time.monotonic() + self._options.timeout, self._options.max_reply_bytes
         timeout = httpx.Timeout(self._options.timeout, connect=_CONNECT_SECONDS)
-        data = bytearray()
-        with self._http.stream("POST", self._url, content=body, headers=headers, timeout=timeout) as response:
-            for chunk in response.iter_bytes():
-                data += chunk
-                if len(data) > most:
+
+        def pieces(response: httpx.Response) -> Iterator[bytes]:
+            size = 0
+            for piece in response.iter_bytes():
+                size += len(piece)
+                if size > most:
                     raise LimitError(f"the server's reply is over {most:,} bytes (max_reply_bytes)")
                 if time.monotonic() > deadline:
                     raise TimeoutError
-        return _Reply(response.status_code, response.headers, data.decode("utf-8-sig", "replace"))
+                yield piece
+
+        with self._http.stream("POST", self._url, content=body, headers=headers, timeout=timeout) as response:
+            if response.is_success and response.headers.get("Content-Type", "").startswith(
+                "text/event-stream"
+            ):
+                text = join_stream(pieces(response))  # leaving at a loop hangs up, which ends the request
+            else:
+                text = b"".join(pieces(response)).decode("utf-8-sig", "replace")
+        return _Reply(response.status_code, response.headers, text)
 
     def _completion(self, reply: _Reply) -> Outcome:
         # Only a key so long cannot also be a word of the answer.

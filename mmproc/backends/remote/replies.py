@@ -5,9 +5,10 @@ Servers accept fields that they ignore, and answer 200 after they have failed, s
 
 from __future__ import annotations
 
+import itertools
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from decimal import Decimal
 from functools import lru_cache
 from typing import Any
@@ -20,6 +21,7 @@ from mmproc.errors import OptionError
 from mmproc.protocols.config.fields import json_schema
 from mmproc.protocols.config.generation_config import GenerationConfig
 from mmproc.protocols.config.tools import ToolUse, tool_use
+from mmproc.protocols.loops import CHECK_EVERY, ending_loop
 from mmproc.protocols.openai.responses import ChatCompletion, Failure
 
 # Other servers' words for OpenAI's finish reasons.
@@ -30,6 +32,8 @@ _FINISH_REASONS = {
     "tool_use": "tool_calls",
     "function_call": "tool_calls",
 }
+_CHECK_CHARACTERS = 4 * CHECK_EVERY  # about so many tokens
+_CUT_OFF = ("length", "repetition")
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
@@ -103,6 +107,67 @@ def read_completion(text: str) -> ChatCompletion | None:
     return completion if choices else None
 
 
+def join_stream(pieces: Iterable[bytes]) -> str:
+    """The JSON of the completion whose text a server streams. At a loop it ends, and reads no further.
+
+    For a stream that is broken off or malformed, it gives a sentence that says so.
+    """
+    completion: dict[str, Any] = {}
+    choices: dict[int, dict[str, Any]] = {}
+    is_whole = False
+    try:
+        for data in _event_data(pieces):
+            if is_whole := data == b"[DONE]":
+                continue  # to the end of the response, so that its connection can be used again
+            chunk = json.loads(data.decode(errors="replace"))
+            completion |= {name: value for name, value in chunk.items() if value}
+            if any(_add_delta(choices, each) for each in chunk.get("choices") or ()):
+                for choice in choices.values():
+                    choice["finish_reason"] = choice["finish_reason"] or "repetition"
+                break
+    except (AttributeError, RecursionError, TypeError, ValueError):
+        return "its stream holds something other than chunks"
+    if not (is_whole or completion.get("error") or all(each["finish_reason"] for each in choices.values())):
+        return "its stream broke off"
+    in_order = [choices[index] for index in sorted(choices)]
+    return json.dumps(completion | {"object": "chat.completion", "choices": in_order})
+
+
+def _event_data(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    """What follows `data:` on each line of server-sent events."""
+    unfinished = bytearray()
+    for piece in itertools.chain(pieces, [b"\n"]):
+        unfinished += piece
+        if b"\n" in piece:
+            *lines, unfinished = unfinished.split(b"\n")
+            yield from filter(None, (bytes(line[5:].strip()) for line in lines if line.startswith(b"data:")))
+
+
+def _add_delta(choices: dict[int, dict[str, Any]], part: Mapping[str, Any]) -> bool:
+    """Add what a chunk has of one choice. Returns whether that now ends in a loop."""
+    index = int(part.get("index") or 0)
+    empty = {
+        "index": index,
+        "message": {"role": "assistant", "content": ""},
+        "logprobs": None,
+        "finish_reason": None,
+    }
+    choice = choices.setdefault(index, empty)
+    choice |= {name: value for name, value in part.items() if name != "delta" and value}
+    message, is_looping = choice["message"], False
+    for name, value in (part.get("delta") or {}).items():
+        if name == "role" or not value:
+            continue
+        if not isinstance(value, str):
+            message[name] = [*(message.get(name) or ()), *value] if isinstance(value, list) else value
+            continue
+        earlier = message.get(name) or ""
+        message[name] = earlier + value
+        if len(message[name]) // _CHECK_CHARACTERS > len(earlier) // _CHECK_CHARACTERS:
+            is_looping |= ending_loop(message[name]) is not None
+    return is_looping
+
+
 def _join_parts(message: dict[str, Any], parts: list[_Part]) -> None:
     texts = [part.text for part in parts if part.type in ("text", "output_text")]
     message["content"] = "".join(texts) if texts else None
@@ -125,15 +190,17 @@ def check_schemas(config: GenerationConfig) -> None:
 
 
 def answer_failure(completion: ChatCompletion, config: GenerationConfig, num_choices: int) -> Failure | None:
-    """Why this is not the answer that was asked for. One that a limit cut is for `cut_failure` to judge."""
+    """Why this is not the answer that was asked for. One that was cut off is for the job to judge."""
     choices = completion["choices"]
     for choice in choices:
         if failure := _ending_failure(choice, completion.get("error") or choice.get("error")):
             return failure
+        if choice["finish_reason"] == "repetition" and not config.stop_loops:
+            return Failure("generation_failed", "the server broke the answer off, since it repeats itself")
     if len(choices) < num_choices:
         return Failure("invalid_answer", f"the server gave {len(choices)} of the n={num_choices} answers")
     for choice in choices:
-        if choice["finish_reason"] != "length" and (problem := _form_problem(choice["message"], config)):
+        if choice["finish_reason"] not in _CUT_OFF and (problem := _form_problem(choice["message"], config)):
             return Failure("invalid_answer", f"the server's answer {problem:.500}")
     return None
 
@@ -146,11 +213,11 @@ def _ending_failure(choice: Mapping[str, Any], error: Any) -> Failure | None:
     if reason == "content_filter" or message.get("refusal"):
         cause = message.get("refusal") or "finish_reason is 'content_filter'"
         return Failure("content_filtered", f"the server withheld the answer: {cause!s:.500}")
-    if reason not in (None, "stop", "length", "tool_calls"):
+    if reason not in (None, "stop", "tool_calls", *_CUT_OFF):
         return Failure(
             "generation_failed", f"the server broke the answer off: finish_reason is {reason!r:.80}"
         )
-    if reason == "length" or message.get("tool_calls"):
+    if reason in _CUT_OFF or message.get("tool_calls"):
         return None
     # An empty text can be right, as for a blank page, but only if the server says that the model stopped.
     if reason == "tool_calls" or message["content"] is None or (reason is None and not message["content"]):
