@@ -4,6 +4,7 @@ import csv
 import re
 import shlex
 
+import av
 import pyarrow.parquet as pq
 import pytest
 from typer.testing import CliRunner
@@ -63,3 +64,14 @@ def test_smolvlm2_captions_the_sample_set(follow):
     assert results["custom_id"].to_pylist() == photos["id"].to_pylist()
     for text, word in zip(results["text"].to_pylist(), ["cat", "astronaut", "coffee", "rocket"], strict=True):
         assert word in text
+
+
+@pytest.mark.slow
+@pytest.mark.real_model
+def test_smolvlm2_captions_the_sample_clip_window_by_window(follow):
+    printed = follow("windows.md")
+    assert "2 rows: 2 succeeded, 0 failed" in printed and "windows.html: 2 rows, 0 suspect" in printed
+    with av.open("clip.srt") as subtitles:
+        cues = [(cue.pts * cue.time_base, bytes(cue).decode()) for cue in subtitles.demux() if cue.size]
+    (first_start, first), (second_start, second) = cues
+    assert (first_start, second_start) == (0, 2) and "cat" in first and "rocket" in second
