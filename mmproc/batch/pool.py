@@ -309,6 +309,12 @@ def _fetch(payload: bytes, urls: Sequence[str], policy: MediaPolicy, limits: Lim
     return pickle.dumps(row, protocol=5)
 
 
+class _PrivateFile(FileSource):
+    """Nothing else writes to it, so a worker may remember what it learns of it, however new it is."""
+
+    is_settled = True
+
+
 class _SharedDocument:
     """A long file from a table or an archive, written out once for all its pages' workers to read.
 
@@ -321,7 +327,7 @@ class _SharedDocument:
         with writing("the temporary copy of a document"):
             path = stack.enter_context(scratch_file())
             path.write_bytes(content)
-        self._source = FileSource(str(path), f"data of {len(content):,} bytes")
+        self._source = _PrivateFile(str(path), f"data of {len(content):,} bytes")
         self._source.digest()  # which it keeps, so that no page hashes the file again
 
     def put_in(self, payload: bytes) -> bytes:

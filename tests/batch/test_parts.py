@@ -1,5 +1,9 @@
 """Rows that are a whole document, a window of a recording or a sample of the job, and their exports."""
 
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+
 import av
 import numpy as np
 import pytest
@@ -7,13 +11,14 @@ from openpyxl import load_workbook
 from openpyxl.utils.escape import unescape
 from PIL import Image
 
-from mmproc import MultiModalProcessor
+from mmproc import MultiModalProcessor, load_audio
 from mmproc.batch import Shards, preprocess, read_results
 from mmproc.batch.output.export import export_results
 from mmproc.errors import BatchError, OptionError
 from tests.batch.helpers import questions, read, read_output, value, write_archive, write_rows
 from tests.batch.scripted import run_scripted, write_output
 from tests.support.media import photo
+from tests.support.sounds import RATE, encoded, film, noisy
 
 pytestmark = pytest.mark.filterwarnings("ignore::mmproc.errors.OptionWarning")
 
@@ -100,6 +105,45 @@ def test_the_windows_of_an_archived_recording_share_its_bytes(model, tmp_path):
     archive = write_archive(tmp_path / "clips.zip", {"clip.mkv": content})
     assert [len(row.payload) < 1000 for row in read(archive, prompt="What?", every=2)] == [True] * 3
     assert preprocess(model, archive, tmp_path / "shards", prompt="What?", every=2, workers=1).succeeded == 3
+
+
+@pytest.mark.slow
+def test_windows_of_sound_and_of_a_film_whose_sound_ends_early_have_their_own_samples(tmp_path):
+    from tests.support.hearing import hearer
+
+    (tmp_path / "talk.mp3").write_bytes(encoded(noisy(5), RATE, "mp3", "libmp3lame"))
+    (tmp_path / "film.mkv").write_bytes(film(6, noisy(3)))
+    rows = [{"id": "talk", "prompt": "What?", "audio": tmp_path / "talk.mp3"}]
+    rows += [{"id": "film", "prompt": "What?", "video": tmp_path / "film.mkv"}]
+    processor = hearer("gemma4").ours
+    preprocess(processor.checkpoint.name, rows, tmp_path / "shards", every=2, workers=1)
+
+    shards = Shards(tmp_path / "shards")
+    assert not shards.errors
+    assert shards.ids == [f"talk#t={span}" for span in ("0,2", "2,4", "4,5")] + [
+        f"film#t={span}" for span in ("0,2", "2,4", "4,6")
+    ]
+    part = {"type": "audio", "audio": load_audio(tmp_path / "talk.mp3")[2 * RATE : 4 * RATE]}
+    (expected,) = processor([{"role": "user", "content": [part, "What?"]}]).items
+    np.testing.assert_allclose(shards[1].items[0].pixels, expected.pixels, atol=1e-3)
+
+
+@pytest.mark.slow
+def test_a_remote_recording_is_not_downloaded_for_each_window(model, tmp_path, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    write_clock(tmp_path / "clip.mp4", 10)
+    asked = []
+
+    class Handler(SimpleHTTPRequestHandler):
+        def log_request(self, *_):
+            asked.append(self.path)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=tmp_path)) as server:
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+        rows = [{"prompt": "What?", "video": f"http://127.0.0.1:{server.server_port}/clip.mp4"}]
+        summary = preprocess(model, rows, tmp_path / "shards", every=2, workers=1)
+        server.shutdown()
+    assert summary.succeeded == 5 and len(asked) == 2  # to time it, and for the worker
 
 
 def test_a_sample_is_spread_kept_and_projected(model, folder, tmp_path):

@@ -54,6 +54,7 @@ def shows(path, pixels):
     return np.abs(np.asarray(shown, int) - np.asarray(Image.fromarray(pixels).resize(shown.size))).mean() < 8
 
 
+@pytest.mark.slow
 def test_each_row_is_beside_its_picture_and_the_suspect_come_first(model, tmp_path):
     (scans := tmp_path / "scans").mkdir()
     for path in ("media/cat.jpg", "media/clip.mp4", "documents/report.pdf"):

@@ -111,7 +111,8 @@ def lasting_identity(source: Encoded) -> Hashable | None:
     """A key for what is learnt of a file on disk. None where finding one would take reading all of it."""
     if isinstance(source, Borrowed):
         return lasting_identity(source.original)
-    return source.identity() if isinstance(source, FileSource) and source.is_settled else None
+    is_settled = isinstance(source, SpooledSource) or (isinstance(source, FileSource) and source.is_settled)
+    return source.identity() if is_settled else None
 
 
 def _version(status: os.stat_result) -> tuple[int, ...]:
