@@ -13,10 +13,11 @@ from typing import Any, BinaryIO, cast
 
 import av
 import numpy as np
+from av.audio.stream import AudioStream
 from numpy.typing import NDArray
 
 from mmproc.limits import Limits
-from mmproc.media.audio.track import BARE_STREAMS, QUICK_OPENING, AudioTrack, audio_packets, tick_of
+from mmproc.media.audio.track import BARE_STREAMS, QUICK_OPENING, AudioTrack, Packets, audio_packets, tick_of
 from mmproc.media.failures import Damage
 from mmproc.media.formats import AUDIO
 from mmproc.media.sources.base import Borrowed, Encoded
@@ -151,14 +152,13 @@ def _frames(
 ) -> Iterator[tuple[float | None, av.AudioFrame, bool]]:
     """From a little before `start`: each frame's time if known, the frame, and whether it follows a loss."""
     started = time.monotonic()
-    with _opened_near(source, track, start - _WARM_UP_SECONDS, limits) as (container, known_start):
-        stream = container.streams[track.stream_index]
-        codec, tick = stream.codec_context, tick_of(stream)
+    with _packets_from(source, track, start - _WARM_UP_SECONDS, limits) as (found, known_start):
+        packets, codec, tick = found
         if codec.name == "flac":  # which is lossless, so any wrong bit is damage
             codec.options = {"err_detect": "crccheck+explode"}
         shift = 0.0
         lost_at: float | None = None
-        for number, packet in enumerate(_up_to_damage(audio_packets(container, stream))):
+        for number, packet in enumerate(packets):
             if number == 0 and known_start is not None:
                 shift = known_start - packet.pts * tick
             if number % 256 == 0:
@@ -194,11 +194,14 @@ def _up_to_damage(packets: Iterator[Any]) -> Iterator[Any]:
 
 
 @contextmanager
-def _opened_near(
+def _packets_from(
     source: Encoded, track: AudioTrack, seconds: float, limits: Limits
-) -> Iterator[tuple[Any, float | None]]:
-    """The container, standing at or before `seconds`, and its next packet's time if FFmpeg won't know it."""
+) -> Iterator[tuple[Packets, float | None]]:
+    """The packets from `seconds` or sooner, and the first one's time if FFmpeg won't know it."""
     is_far = track.has_clock and seconds > track.start
+    if track.unread and not is_far:
+        yield track.unread.pop(), None
+        return
     index = bisect_right(track.marks, seconds, key=lambda mark: mark.seconds) - 1
     known_start = None
     if is_far and index > 0:
@@ -206,10 +209,11 @@ def _opened_near(
         source = _WithoutBytes(source, 0 if is_bare else track.marks[0].offset, mark.offset)
         known_start = mark.seconds if is_bare else None
     with open_container(source, limits, AUDIO, track.demuxer, **QUICK_OPENING) as container:
+        stream = cast(AudioStream, container.streams[track.stream_index])
         if is_far and not track.marks:
-            stream = container.streams[track.stream_index]
             container.seek(int(seconds / tick_of(stream)), stream=stream)
-        yield container, known_start
+        packets = _up_to_damage(audio_packets(container, stream))
+        yield Packets(packets, stream.codec_context, tick_of(stream)), known_start
 
 
 class _WithoutBytes(Borrowed):

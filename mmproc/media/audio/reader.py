@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+import wave
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping
+from contextlib import suppress
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
@@ -26,6 +28,7 @@ Samples = NDArray[np.float32]
 
 DEFAULT_RATE = 16_000
 """What every model takes, and so the rate of an array that states none."""
+_LOWEST_RATE, _HIGHEST_RATE = 1000, 768_000
 _MOST_CHANNELS = 64
 
 _long_tracks: Lru[Hashable, AudioTrack] = Lru(max_items=8)
@@ -33,7 +36,7 @@ _long_tracks: Lru[Hashable, AudioTrack] = Lru(max_items=8)
 
 def sample_rate(name: str, value: Any) -> int:
     """A check for a number of samples a second."""
-    return checks.integer(name, value, least=1000, most=768_000)
+    return checks.integer(name, value, least=_LOWEST_RATE, most=_HIGHEST_RATE)
 
 
 def audio_source(value: Any) -> tuple[Any, Any]:
@@ -122,6 +125,8 @@ def open_audio(
             raise DecodeError("an image is not audio")
         if rate is not None:
             raise OptionError("an audio file has its own rate; only an array takes sampling_rate")
+        if plain := _PlainWavReader.of(source, damage):
+            return plain
         track = _track(source, limits, damage)
         if track is None or track.end <= track.start:
             raise DecodeError("the file has no sound")
@@ -173,7 +178,27 @@ class _FileReader(AudioReader):
         self._source.check_unchanged()
 
 
-class _ArrayReader(AudioReader):
+class _SampleReader(AudioReader):
+    """Samples that need no decoder, so that any of them can be reached at once."""
+
+    _rate: int
+
+    @abstractmethod
+    def _channels(self, start: int, count: int) -> NDArray[Any]:
+        """(channels, samples), with fewer than `count` at the end."""
+
+    def _fill(self, out: Samples, first: int, rate: int) -> None:
+        from mmproc.media.audio.decoding import BLOCK, MARGIN_SECONDS, Resampler, to_mono
+
+        start = max(int((first / rate - MARGIN_SECONDS) * self._rate), 0)
+        end = int(((first + len(out)) / rate + MARGIN_SECONDS) * self._rate)
+        resampler = Resampler(out, first, rate, start, self._rate)
+        for offset in range(start, end, BLOCK):
+            resampler.write(to_mono(self._channels(offset, min(BLOCK, end - offset))))
+        resampler.finish()
+
+
+class _ArrayReader(_SampleReader):
     """(samples,), or with channels on the shorter of two axes."""
 
     def __init__(self, source: ArraySource, damage: Damage, rate: int) -> None:
@@ -187,16 +212,37 @@ class _ArrayReader(AudioReader):
             raise DecodeError(
                 f"samples are floats from −1 to 1, or integers of 8 to 32 bits, got {array.dtype}"
             )
-        self._channels, self._rate = array if len(array) <= array.shape[1] else array.T, rate
-        self.duration = self._channels.shape[1] / rate
+        self._array, self._rate = array if len(array) <= array.shape[1] else array.T, rate
+        self.duration = self._array.shape[1] / rate
         self.variant = f"at {rate}"
 
-    def _fill(self, out: Samples, first: int, rate: int) -> None:
-        from mmproc.media.audio.decoding import BLOCK, MARGIN_SECONDS, Resampler, to_mono
+    def _channels(self, start: int, count: int) -> NDArray[Any]:
+        return self._array[:, start : start + count]
 
-        start = max(int((first / rate - MARGIN_SECONDS) * self._rate), 0)
-        end = int(((first + len(out)) / rate + MARGIN_SECONDS) * self._rate)
-        resampler = Resampler(out, first, rate, start, self._rate)
-        for offset in range(start, end, BLOCK):
-            resampler.write(to_mono(self._channels[:, offset : offset + BLOCK]))
-        resampler.finish()
+
+class _PlainWavReader(_SampleReader):
+    """A whole 16-bit WAV. FFmpeg takes longer to open a short one than this takes to read it."""
+
+    _source: Encoded
+
+    def __init__(self, source: Encoded, damage: Damage, header: wave.Wave_read, offset: int) -> None:
+        super().__init__(source, damage)
+        self._offset, self._width = offset, header.getnchannels()
+        self._rate = header.getframerate()
+        self.duration = header.getnframes() / self._rate
+
+    @classmethod
+    def of(cls, source: Encoded, damage: Damage) -> _PlainWavReader | None:
+        """None for any other file, and for one whose header does not say just where it ends."""
+        with source.open() as file, suppress(wave.Error, EOFError, RuntimeError), wave.open(file) as header:
+            size = header.getnframes() * header.getnchannels() * 2
+            is_usual = header.getsampwidth() == 2 and _LOWEST_RATE <= header.getframerate() <= _HIGHEST_RATE
+            if is_usual and header.getnchannels() <= 2 and 0 < size == source.size - file.tell():
+                return cls(source, damage, header, file.tell())
+        return None
+
+    def _channels(self, start: int, count: int) -> NDArray[Any]:
+        with self._source.open() as file:
+            file.seek(self._offset + start * self._width * 2)
+            data = file.read(count * self._width * 2)
+        return np.frombuffer(data, "<i2").reshape(-1, self._width).T

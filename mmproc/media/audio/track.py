@@ -10,7 +10,7 @@ import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import av
@@ -23,6 +23,7 @@ from mmproc.limits import Limits
 from mmproc.media.failures import Damage
 from mmproc.media.formats import AUDIO
 from mmproc.media.sources.base import Encoded
+from mmproc.media.sources.files import LONG_SECONDS
 from mmproc.media.video.container import COVER_ART, demuxer_name, open_container
 from mmproc.media.video.headers import is_cut_short
 
@@ -34,6 +35,7 @@ QUICK_OPENING = {"max_probe_packets": "1"}
 
 _FIRST_FRAME_WITHIN = 64  # packets
 _LAST_PACKETS = 4  # an MP3's padding spans two, and a decoder needs one or two before them
+_KEPT_BYTES = 2_500_000  # a minute at MP3's highest rate
 _PACKETS_PER_MARK = 16
 _SHORTFALL_SECONDS = 0.2  # a stated length may count the delay and the padding
 _UNKNOWN_WAV_LENGTH = 0x7F000000  # programs that write to a pipe state about 2 or 4 GiB
@@ -45,6 +47,14 @@ class Mark(NamedTuple):
 
     seconds: float
     offset: int
+
+
+class Packets(NamedTuple):
+    """A stream's packets from some point on, with their decoder and the seconds in a unit of their times."""
+
+    packets: Iterable[Any]
+    codec: Any
+    tick: float
 
 
 @dataclass(frozen=True)
@@ -62,6 +72,8 @@ class AudioTrack:
     """Empty where FFmpeg can seek without reading all that comes before."""
     has_clock: bool
     """False if its times start again midway, as in files that were joined. Samples are then counted."""
+    unread: list[Packets] = field(default_factory=list, compare=False)
+    """A short MP3's packets, for the first reader to take. Finding them costs a third of decoding them."""
 
 
 def read_audio_track(source: Encoded, limits: Limits, damage: Damage) -> AudioTrack | None:
@@ -70,7 +82,8 @@ def read_audio_track(source: Encoded, limits: Limits, damage: Damage) -> AudioTr
         if not container.streams.audio:
             return None
         stream, demuxer = _main_stream(container), demuxer_name(container)
-        walk = _Walk(stream, limits)
+        is_kept = demuxer == "mp3" and source.size <= _KEPT_BYTES
+        walk = _Walk(stream, limits, None if is_kept else _LAST_PACKETS)
         try:
             walk.over(audio_packets(container, stream))
         except av.InvalidDataError:
@@ -90,6 +103,9 @@ def read_audio_track(source: Encoded, limits: Limits, damage: Damage) -> AudioTr
         )
         if _is_cut_short(source, stream, track):
             damage.report(CUT_SHORT)
+        if is_kept and track.end - track.start <= LONG_SECONDS:
+            stream.codec_context.flush_buffers()
+            track.unread.append(Packets(walk.last_packets, stream.codec_context, tick_of(stream)))
         return track
 
 
@@ -108,11 +124,11 @@ def tick_of(stream: Any) -> float:
 class _Walk:
     """What one pass over a stream's packets shows."""
 
-    def __init__(self, stream: AudioStream, limits: Limits) -> None:
+    def __init__(self, stream: AudioStream, limits: Limits, packets_kept: int | None) -> None:
         self._stream, self._limits, self._tick = stream, limits, tick_of(stream)
         self.start: float | None = None
         self.marks: list[Mark] = []
-        self.last_packets: deque[Any] = deque(maxlen=_LAST_PACKETS)
+        self.last_packets: deque[Any] = deque(maxlen=packets_kept)
         self._ticks_repeated = 0
 
     @property
@@ -140,7 +156,7 @@ class _Walk:
         """Padding is cut by the decoder in most formats, and by the last packet's length in an MP4."""
         self._stream.codec_context.flush_buffers()
         last = self.last_packets[-1]
-        ends = [end for _, end in self._decoded(self.last_packets)][-1:]
+        ends = [end for _, end in self._decoded(list(self.last_packets)[-_LAST_PACKETS:])][-1:]
         if last.pts is not None and (last.duration or not ends):
             ends.append((last.pts + (last.duration or 0)) * self._tick)
         if not ends:
