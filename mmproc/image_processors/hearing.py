@@ -18,7 +18,7 @@ from mmproc.image_processors.plan import ItemPlan
 Floats = NDArray[np.float32]
 
 AUDIO_OPTIONS: Mapping[str, checks.Check] = {name: SAMPLING[name] for name in ("start_time", "end_time")}
-_FRAMES_AT_ONCE = 128  # so that their spectra stay in the CPU's cache
+_FRAMES_AT_ONCE = 64  # so that their spectra stay in the CPU's cache
 _FILTERS_PER_BAND = 32
 
 
@@ -70,12 +70,13 @@ class MelSpectrogram:
     def fill(self, signal: Floats, out: Floats, *, squared: bool) -> None:
         """Fill (frames, filters) with magnitudes or their squares. Frame i starts at sample i · hop."""
         frames = sliding_window_view(signal, len(self._window))[:: self._hop][: len(out)]
-        padded = np.zeros((_FRAMES_AT_ONCE, self._fft), np.float32)
+        # In float32, a loud tone's rounding would show in the quiet pitches, once their logarithm is taken.
+        padded = np.zeros((_FRAMES_AT_ONCE, self._fft), np.float64)
         for first in range(0, len(out), _FRAMES_AT_ONCE):
             block = slice(first, first + _FRAMES_AT_ONCE)
             windowed = padded[: len(frames[block])]
-            np.multiply(frames[block], self._window, out=windowed[:, : len(self._window)])
-            spectra = np.abs(np.fft.rfft(windowed))
+            windowed[:, : len(self._window)] = frames[block] * self._window
+            spectra = np.abs(np.fft.rfft(windowed).astype(np.complex64))
             if squared:
                 spectra *= spectra
             for rows, columns, filters in self._bands:

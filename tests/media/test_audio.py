@@ -16,6 +16,7 @@ SECONDS = 4
 # The rate, format, codec and channels, and how far a sample may be from the formula's.
 FILES = {
     "wav": (44_100, "wav", "pcm_s16le", "stereo", 0.001),
+    "wav-24-bit": (RATE, "wav", "pcm_s24le", "mono", 0.001),
     "wav-8-bit": (8000, "wav", "pcm_u8", "mono", 0.02),
     "wav-24-bit-5.1": (48_000, "wav", "pcm_s24le", "5.1", 0.001),
     "wav-float-7.1": (22_050, "wav", "pcm_f32le", "7.1", 0.001),
