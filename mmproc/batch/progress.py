@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -18,6 +18,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 
 from mmproc.backends.base import Prepared
+from mmproc.processing.items.soundtracks import SOUND_LEFT_OUT
 from mmproc.protocols.openai.responses import ChatCompletion, Failure
 
 _LINE_SECONDS = 10
@@ -57,6 +58,8 @@ class Summary:
     """Each failed row's message by id. Only a dry run fills it: other jobs have them in their output."""
     without_media: int = 0
     """Rows whose `image` or `video` is null, so that the model gets their text alone."""
+    without_sound: int = 0
+    """Rows of this run with a video whose sound the model did not get, though it was not turned off."""
     unsampled: int = 0
     """Rows that a job with `sample` has left for a later run."""
     projection: Projection | None = None
@@ -80,6 +83,10 @@ class Summary:
         lines.append(f"{self.prompt_tokens:,} prompt tokens{generated} in {_clock(self.seconds)}")
         if self.cut_short:
             lines.append(f"The token limit cut {self.cut_short:,} of the answers short.")
+        if self.without_sound:
+            lines.append(
+                f"A video's sound was left out of {self.without_sound:,} of the rows: see their changes."
+            )
         if self.without_media:
             lines.append(
                 f"{self.without_media:,} of the rows have no media (null), so the model sees text alone."
@@ -110,6 +117,7 @@ def count_prepared(summary: Summary, outcome: Prepared | Failure) -> None:
         summary.errors[outcome.code] += 1
     else:
         summary.prompt_tokens += outcome.num_tokens
+        summary.without_sound += _lacks_sound(outcome.changes)
 
 
 def count_answer(summary: Summary, completion: ChatCompletion | None, failure: Failure | None) -> None:
@@ -120,6 +128,11 @@ def count_answer(summary: Summary, completion: ChatCompletion | None, failure: F
     if completion:
         summary.prompt_tokens += completion["usage"]["prompt_tokens"]
         summary.completion_tokens += completion["usage"]["completion_tokens"]
+        summary.without_sound += _lacks_sound(completion.get("changes", ()))
+
+
+def _lacks_sound(changes: Sequence[str]) -> bool:
+    return any(change.startswith(SOUND_LEFT_OUT) for change in changes)
 
 
 class Progress:

@@ -33,6 +33,9 @@ Images = Annotated[
 Videos = Annotated[
     list[str] | None, typer.Option("--video", metavar="FILE", help="Video path or URL. Repeat for more.")
 ]
+Sounds = Annotated[
+    list[str] | None, typer.Option("--audio", metavar="FILE", help="Audio path or URL. Repeat for more.")
+]
 Documents = Annotated[
     list[str] | None,
     typer.Option(
@@ -119,14 +122,16 @@ def conversation(
     documents: list[str] | None = None,
     pages: str | None = None,
     dpi: float | None = None,
+    sounds: list[str] | None = None,
 ) -> list[dict[str, Any]]:
-    """One user turn: the images, the documents, the videos, then the prompt."""
+    """One user turn: the images, the documents, the videos, the sounds, then the prompt."""
     reading = {name: value for name, value in (("pages", pages), ("dpi", dpi)) if value is not None}
     if reading and not documents:
         raise OptionError(f"--{min(reading)} applies to a --document, and none was given")
     parts: list[dict[str, Any]] = [{"type": "image", "image": source} for source in images or ()]
     parts += [{"type": "document", "document": source, **reading} for source in documents or ()]
     parts += [{"type": "video", "video": source} for source in videos or ()]
+    parts += [{"type": "audio", "audio": source} for source in sounds or ()]
     if prompt:
         parts.append({"type": "text", "text": prompt})
 

@@ -44,6 +44,7 @@ def generate(
     processor_base: ProcessorBase = None,
     image: flags.Images = None,
     video: flags.Videos = None,
+    audio: flags.Sounds = None,
     document: flags.Documents = None,
     pages: flags.Pages = None,
     dpi: flags.Dpi = None,
@@ -72,7 +73,7 @@ def generate(
     *,
     config: GenerationConfig,
 ) -> None:
-    """Answer a prompt about images, videos and documents, streaming to standard output."""
+    """Answer a prompt about images, videos, audio and documents, streaming to standard output."""
     from mmproc.cli.drawing import Drawing
     from mmproc.generation.decoding.grammar import check_response_format
     from mmproc.processor import MultiModalProcessor
@@ -86,7 +87,7 @@ def generate(
     if chat_template is not None:
         settings["chat_template"] = template_text(chat_template)
     processor = MultiModalProcessor.from_pretrained(model, **settings)
-    messages = flags.conversation(prompt, image, video, system, document, pages, dpi)
+    messages = flags.conversation(prompt, image, video, system, document, pages, dpi, audio)
     drawing = None
     if draw is not None:
         drawing = Drawing.open(draw, messages[-1], processor)

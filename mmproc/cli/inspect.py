@@ -29,6 +29,7 @@ def inspect(
     processor_base: ProcessorBase = None,
     images: flags.Images = None,
     videos: flags.Videos = None,
+    sounds: flags.Sounds = None,
     documents: flags.Documents = None,
     pages: flags.Pages = None,
     dpi: flags.Dpi = None,
@@ -50,12 +51,12 @@ def inspect(
     sources = [*(images or ()), *(documents or ()), *(videos or ())]
     if picture and not sources:
         raise OptionError("give an --image, a --video or a --document to draw")
-    if not sources and not prompt:
+    if not sources and not sounds and not prompt:
         raise OptionError("give an --image, a --video or a --document, or a prompt")
     settings = flags.processor_options(mm_processor_kwargs, limit_mm_per_prompt)
     settings |= fine_tune_options(adapter, processor_base)
     processor = MultiModalProcessor.from_pretrained(model, cache=False, **settings)
-    messages = flags.conversation(prompt, images, videos, system, documents, pages, dpi)
+    messages = flags.conversation(prompt, images, videos, system, documents, pages, dpi, sounds)
     options: dict[str, Any] = {"max_model_len": max_model_len, "overflow": overflow}
     if picture and not processor.is_native:
         raise NotNativeError.of("--picture", processor.model_type)
@@ -63,7 +64,9 @@ def inspect(
     if picture is not None:
         from mmproc.cli.drawing import save_sheet
 
-        save_sheet(processor(messages, **options).items, picture, sources)
+        save_sheet(
+            [item for item in processor(messages, **options).items if item.is_picture], picture, sources
+        )
     report: dict[str, Any] = {
         "model_type": processor.model_type,
         "total_tokens": len(plan),
@@ -84,6 +87,7 @@ def _describe(item: PlannedItem) -> dict[str, Any]:
         "tokens": item.num_tokens,
         "fps": item.fps,
         "timestamps": item.timestamps,
+        **({"seconds": item.seconds} if item.seconds else {}),
     }
 
 
@@ -91,8 +95,11 @@ def _lines(report: dict[str, Any]) -> str:
     lines = []
     for item in report["items"]:
         lines.append(f"{item['modality']} {item['source']}")
-        for label, key in (("source", "source_size"), ("resized", "resized_size"), ("grid", "grid_thw")):
-            lines.append(f"  {label:<8}{'x'.join(map(str, item[key]))}")
+        if "seconds" in item:
+            lines.append("  heard   from {:.2f} s to {:.2f} s".format(*item["seconds"]))
+        else:
+            for label, key in (("source", "source_size"), ("resized", "resized_size"), ("grid", "grid_thw")):
+                lines.append(f"  {label:<8}{'x'.join(map(str, item[key]))}")
         if times := item["timestamps"]:
             lines.append(f"  frames  {len(times)} at {item['fps']:.3g} fps: {_summary(times)}")
         lines.append(f"  tokens  {item['tokens']}")

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationMixin, LogitsProcessorList
 
-from mmproc.errors import ContextLengthError, GenerationError, MMProcError, OptionError
+from mmproc.errors import ContextLengthError, GenerationError, MMProcError, OptionError, RequestError
 from mmproc.generation.backend import EngineInfo, ModelBackend, as_mmproc_error, failed_output
 from mmproc.generation.decoding.prompt import PromptTable
 from mmproc.generation.decoding.reading import NO_DECODING, LabelRequest, checked_depth
@@ -32,6 +32,7 @@ from mmproc.generation.engine_options import EngineOptions
 from mmproc.generation.events import StepOutput
 from mmproc.generation.picture_adapter import ADAPTER_NAME, picture_adapter, pictures_refused
 from mmproc.inputs import ModelInputs
+from mmproc.processing.kinds import kind_named
 from mmproc.processor import MultiModalProcessor
 from mmproc.protocols.config.generation_config import GenerationConfig
 from mmproc.protocols.config.settings import RequestSettings, num_sequences
@@ -165,6 +166,7 @@ def _plain_generate(model: Any) -> Callable[..., Any]:
     return generate
 
 
+_SOUND = kind_named("audio").token_type
 _REASON = "this model runs through transformers' generate"
 _MOST_SEQUENCES = 128  # as many as a config can ask for
 _REQUESTS_QUEUED = 2  # the one that runs, and the next
@@ -215,6 +217,8 @@ class TransformersBackend(ModelBackend[_GenerateCall]):
     ) -> _GenerateCall:
         if config.decode_strategy == "beam_search":
             raise OptionError(f"num_beams={config.num_beams} cannot apply: {_REASON}; set num_beams=1")
+        if (self._picture_layers or self._missing_adapter) and (inputs.token_type_ids == _SOUND).any():
+            raise RequestError("this model hears only with its LoRA for speech; give that as adapter")
         if self._missing_adapter and inputs.token_type_ids.any():
             raise pictures_refused(self._missing_adapter)
         width = num_sequences(config)

@@ -61,7 +61,7 @@ class ModelAdapter:
         """transformers' model on the CPU, with every weight from the checkpoint."""
         import transformers
 
-        class_name = registry.other_type(checkpoint.model_type).model_class or "AutoModelForImageTextToText"
+        class_name = registry.other_type(checkpoint.model_type).model_class or "AutoModelForMultimodalLM"
         source, hub = checkpoint.pretrained_arguments()
         try:
             model, report = getattr(transformers, class_name).from_pretrained(

@@ -12,8 +12,10 @@ import torch
 import transformers as hf
 
 from mmproc import Engine, GenerationConfig, MultiModalProcessor
+from mmproc.errors import LimitError
 from tests.anymodel.strangers import VISION, new_tokenizer, save, text_config
 from tests.generation.support import chat, image
+from tests.support.sounds import noisy
 
 pytestmark = pytest.mark.filterwarnings("ignore::mmproc.errors.NotNativeWarning")
 
@@ -41,7 +43,7 @@ MODELS = [phi4_multimodal]
 def built(build):
     """The checkpoint's folder, and transformers' whole model and processor."""
     folder = TemporaryDirectory()
-    config, processor = build(new_tokenizer(audio_token="<eoi>"))
+    config, processor = build(new_tokenizer(audio_token="<audio>"))
     model = save(config, processor, folder.name, hf.AutoModelForMultimodalLM)
     return folder, model.eval(), processor
 
@@ -104,3 +106,36 @@ def test_phi4_sees_with_its_lora_and_reads_text_without(tmp_path):
     with Engine(model, engine.processor) as engine:
         refused, answered = engine.generate(chats[:2], config)
     assert "vision-lora" in str(refused.error) and answered.token_ids == read
+
+
+def qwen2_audio(tokenizer):
+    """It takes no pictures, and its processor cuts a sound at 30 s."""
+    tower = {"d_model": 16, "encoder_layers": 1, "encoder_attention_heads": 2, "encoder_ffn_dim": 16}
+    config = hf.Qwen2AudioConfig(
+        audio_config=tower,
+        text_config=text_config(tokenizer, model_type="qwen2"),
+        audio_token_index=tokenizer.audio_token_id,
+    )
+    edges = {"audio_bos_token": "<boi>", "audio_eos_token": "<eoi>"}
+    return config, hf.Qwen2AudioProcessor(hf.WhisperFeatureExtractor(feature_size=128), tokenizer, **edges)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("build", [qwen2_audio, phi4_multimodal])
+def test_sound_goes_through_transformers(build):
+    folder, model, processor = built(build)
+    chats = [chat({"type": "audio", "audio": noisy(seconds)}, "What is said?") for seconds in (1.3, 11)]
+    ours = MultiModalProcessor.from_pretrained(folder.name)
+    with Engine.from_pretrained(ours, "cpu") as engine:
+        for messages in chats:
+            tensors = reference_tensors(processor, messages)
+            torch.testing.assert_close(ours(messages).to_transformers(), dict(tensors), rtol=0, atol=0)
+            (result,) = engine.generate([messages], GenerationConfig(max_new_tokens=8))
+            assert result.token_ids == reference_tokens(model, tensors)
+
+
+def test_a_sound_that_transformers_would_cut_is_refused():
+    ours = MultiModalProcessor.from_pretrained(built(qwen2_audio)[0].name)
+    assert len(ours(chat({"type": "audio", "audio": noisy(31), "end_time": 30}))) > 750
+    with pytest.raises(LimitError, match=r"content\[0\]: .* would drop the end of these 31 s"):
+        ours(chat({"type": "audio", "audio": noisy(31)}))

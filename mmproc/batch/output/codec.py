@@ -1,7 +1,8 @@
 """Prepared rows as safetensors: the shard format, which docs/batch.md describes.
 
-Version 2 is written. Version 1 is read too: it lacks an item's views, source box and facts, some fields of a
-patch layout, and the arrays of a row that transformers preprocessed.
+Version 2 is written, or version 3 for a shard that needs it: one with audio, whose features are float32, or
+with positions that have fractions. Version 1 is read too: it lacks an item's views, source box and facts,
+some fields of a patch layout, and the arrays of a row that transformers preprocessed.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ from mmproc.protocols.readouts import readout_from_json, readout_to_json
 from mmproc.registry import ENCODINGS
 
 _FORMAT = "mmproc.inputs"
-_VERSIONS = ("1", "2")
+_VERSIONS = ("1", "2", "3")
 _ITEM_FIELDS = (
     "modality",
     "key",
@@ -47,6 +48,7 @@ Description = dict[str, Any]
 def encode(rows: Sequence[Prepared], with_provenance: bool = False) -> bytes:
     """A safetensors file that holds the rows, and each distinct image or video once."""
     tensors: dict[str, NDArray[Any]] = {}
+    version = "2"
     for number, row in enumerate(rows):
         inputs = row.inputs
         assert inputs is not None
@@ -54,6 +56,11 @@ def encode(rows: Sequence[Prepared], with_provenance: bool = False) -> bytes:
         tensors[f"tokens/{number}"] = np.vstack(arrays).astype(np.int32, order="C")
         tensors |= {f"pixels/{item.key}": np.ascontiguousarray(item.pixels) for item in inputs.items}
         description = _describe_row(inputs, row.config)
+        if inputs.position_ids.dtype.kind == "f":
+            tensors[f"positions/{number}"] = np.ascontiguousarray(inputs.position_ids)
+            description["has_fractions"] = True
+        if "has_fractions" in description or not all(item.is_picture for item in inputs.items):
+            version = "3"
         if row.as_function_call:
             description["as_function_call"] = True
         if row.readout is not None:  # only between Ray's stages
@@ -65,7 +72,7 @@ def encode(rows: Sequence[Prepared], with_provenance: bool = False) -> bytes:
             description |= {"arrays": list(inputs.arrays), "lists": inputs.lists}
         text = json.dumps(description, separators=(",", ":"), default=np.generic.item)
         tensors[f"row/{number}"] = np.frombuffer(text.encode(), np.uint8)
-    return safetensors.numpy.save(tensors, {"format": _FORMAT, "version": _VERSIONS[-1]})
+    return safetensors.numpy.save(tensors, {"format": _FORMAT, "version": version})
 
 
 def dumps(row: Prepared) -> bytes:
@@ -108,7 +115,7 @@ def loads(data: bytes) -> Prepared:
 def check_version(metadata: dict[str, str] | None) -> None:
     """Refuse a safetensors file that is not a shard of a version that `decode` reads."""
     if metadata not in [{"format": _FORMAT, "version": version} for version in _VERSIONS]:
-        versions = " and ".join(_VERSIONS)
+        versions = f"{_VERSIONS[0]} to {_VERSIONS[-1]}"
         raise BatchError(f"this mmproc reads versions {versions} of {_FORMAT}, but the shard is {metadata}")
 
 
@@ -122,7 +129,7 @@ def decode(tensor: Callable[[str], NDArray[Any]], number: int) -> Prepared:
         model_type=description["model_type"],
         input_ids=input_ids,
         token_type_ids=token_type_ids,
-        position_ids=np.stack(positions),
+        position_ids=tensor(f"positions/{number}") if "has_fractions" in description else np.stack(positions),
         token_extras=dict(zip(description["token_extras"], extras, strict=True)),
         items=tuple(
             _restore_item(item, tensor(f"pixels/{item['key']}"), description["model_type"])

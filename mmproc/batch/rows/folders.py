@@ -271,5 +271,5 @@ def _samples_reader(
 def _warn_of_skipped(names: set[str]) -> None:
     skipped = [name for name in names if not name.endswith(".jsonl")]  # as an output is
     if skipped:
-        message = f"skipping {len(skipped)} file(s) that are not images, videos or PDFs"
+        message = f"skipping {len(skipped)} file(s) that are not images, videos, audio or PDFs"
         warnings.warn(f"{message}, such as {min(skipped)!r}", stacklevel=1)

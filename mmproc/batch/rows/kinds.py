@@ -10,7 +10,7 @@ from typing import Any
 from PIL import Image
 
 from mmproc.media import is_remote
-from mmproc.media.formats import HEAD_BYTES, IMAGE_FORMATS, PDF, VIDEO, identify
+from mmproc.media.formats import AUDIO, HEAD_BYTES, IMAGE_FORMATS, PDF, VIDEO, identify
 from mmproc.processing.examples import CONVERSATION_FIELDS, MEDIA_FIELDS
 
 _EXTENSIONS = {
@@ -18,6 +18,7 @@ _EXTENSIONS = {
     "tiff": "tif tiff",
     "pdf": "pdf",
     "video": "3gp avi flv m2ts m4v mkv mov mp4 mpeg mpg mts ogv ts webm wmv",
+    "audio": "aac aif aiff amr caf flac m4a m4b mka mp3 oga ogg opus wav weba",
     "parquet": "parquet parq pq",
     "arrow": "arrow arrows feather ipc",
     "csv": "csv tsv tab",
@@ -27,17 +28,22 @@ _EXTENSIONS = {
     "zip": "zip",
 }
 _KINDS = {extension: kind for kind, names in _EXTENSIONS.items() for extension in names.split()}
-_KINDS_BY_FORMAT = dict.fromkeys(IMAGE_FORMATS, "image") | {"TIFF": "tiff", PDF: "pdf", VIDEO: "video"}
+_KINDS_BY_FORMAT = dict.fromkeys(IMAGE_FORMATS, "image") | {
+    "TIFF": "tiff",
+    PDF: "pdf",
+    VIDEO: "video",
+    AUDIO: "audio",
+}
 
-MEDIA_FILES = {"image": "image", "tiff": "image", "pdf": "image", "video": "video"}
+MEDIA_FILES = {"image": "image", "tiff": "image", "pdf": "image", "video": "video", "audio": "audio"}
 """Each kind of file that is media, and the field of a row that takes it. Pages are split later."""
 ARCHIVE_KINDS = ("tar", "zip")
 TABLE_KINDS = ("parquet", "arrow", "csv", "xlsx", "other sheet", *ARCHIVE_KINDS)
 TEXT_EXTENSIONS = ("txt", "text", "caption", "cls", "json")
 """Those of the files that go with a picture in a dataset."""
-_NO_MEDIA_EXTENSIONS = (*TEXT_EXTENSIONS, "jsonl", "md", "xml", "m4a", "m4b")  # the last two begin as a video
+_NO_MEDIA_EXTENSIONS = (*TEXT_EXTENSIONS, "jsonl", "md", "xml")
 
-_SOURCE_KEYS = (*MEDIA_FIELDS, "image_url", "video_url", "url", "path")
+_SOURCE_KEYS = (*MEDIA_FIELDS, "image_url", "video_url", "audio_url", "url", "path")
 _CONTAINER_KEYS = ("body", *CONVERSATION_FIELDS, "completion", "content", "value")
 _DEEPEST = 8  # body, messages, a message, content, a part, image_url, url, a frame
 _NOT_RELATIVE = re.compile(r"/|~|\s*(data:|file:|[a-z][a-z0-9+.-]+://)|[a-z]:/|[\w+/=]{256}", re.IGNORECASE)
@@ -66,15 +72,19 @@ def name_says_nothing(name: str) -> bool:
 def media_kind(cell: Any) -> str | None:
     """One of `MEDIA_FILES` if the cell is plainly media, or a path or URL of some. Else None."""
     if isinstance(cell, Mapping):
+        if "sampling_rate" in cell:
+            return "audio"
         return media_kind(cell.get("bytes")) or media_kind(cell.get("path"))
     if isinstance(cell, list | tuple):
         return media_kind(cell[0]) if cell else None
+    if hasattr(cell, "get_all_samples"):  # as Hugging Face datasets decode it
+        return "audio"
     if isinstance(cell, bytes):
         return kind_of_content(cell)
     if isinstance(cell, Image.Image) or getattr(cell, "ndim", 0) in (2, 3):
         return "image"
     text = str(cell).strip() if isinstance(cell, str) or hasattr(cell, "__fspath__") else ""
-    if text.startswith(("data:image/", "data:video/")):
+    if text.startswith(("data:image/", "data:video/", "data:audio/")):
         return text[5:10]
     kind = kind_of_name(text.partition("?")[0] if "://" in text else text)
     return kind if kind in MEDIA_FILES else None
@@ -115,7 +125,7 @@ def replace_sources(value: Any, replace: Callable[[str], Any], key: str = "body"
 
 
 def media_urls(row: Any) -> list[str]:
-    """The distinct URLs of a row's images and videos. Not its document's, which serves many rows."""
+    """The distinct URLs of a row's media. Not its document's, which serves many rows."""
     sources: list[str] = []
     if isinstance(row, Mapping):
         replace_sources({**row, "document": None}, sources.append)

@@ -218,6 +218,8 @@ def _request(rows: TableRows, cells: Mapping[str, Any], options: RowOptions) -> 
         if request and isinstance(value.get("messages"), str):
             value["messages"] = json.loads(value.pop("messages"))
         for column, kind in media.items():
+            if kind == "audio":  # which no release read
+                continue
             if is_empty(cell := cells.get(column)):
                 return value
             value |= media_field("", as_list(cell) if holds_objects(cell) else cell, kind)

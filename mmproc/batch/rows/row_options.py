@@ -25,6 +25,7 @@ class RowOptions:
     system: str | None = None
     image_column: str | None = None
     video_column: str | None = None
+    audio_column: str | None = None
     id_column: str | None = None
     keep: tuple[str, ...] = ()
     pages: Any = None
@@ -71,7 +72,11 @@ class RowOptions:
     @property
     def named_columns(self) -> list[str]:
         """Every column that an option names."""
-        roles = [name for name in (self.image_column, self.video_column, self.id_column) if name is not None]
+        roles = [
+            name
+            for name in (self.image_column, self.video_column, self.audio_column, self.id_column)
+            if name is not None
+        ]
         return [*roles, *self.keep, *self.template_columns]
 
     @property

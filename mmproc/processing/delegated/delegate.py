@@ -12,6 +12,7 @@ from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
 from mmproc.checkpoint.files import Checkpoint
@@ -26,7 +27,7 @@ from mmproc.errors import (
 )
 from mmproc.frames import Clip, Frames
 from mmproc.inputs import Ints, Modality
-from mmproc.kernel.layout import Pixels
+from mmproc.media.audio.reader import DEFAULT_RATE
 from mmproc.registry import ENCODINGS, other_type
 
 
@@ -51,9 +52,9 @@ def load_config_and_processor(checkpoint: Checkpoint) -> tuple[Any, Any]:
         raise CheckpointError(
             f"transformers cannot load the processor of {checkpoint.name}: {error}{_advice(checkpoint)}"
         ) from error
-    if config.is_encoder_decoder or not _takes_images_in_text(processor):
+    if config.is_encoder_decoder or not _markers(processor):
         raise CheckpointError(
-            f"{checkpoint.name} is not a chat model with images: transformers reads it with "
+            f"{checkpoint.name} is not a chat model with images or audio: transformers reads it with "
             f"{type(processor).__name__}, and it has no place for an image in a decoder's prompt"
             f"{_advice(checkpoint)}"
         )
@@ -76,10 +77,10 @@ def _in_one_folder(checkpoint: Checkpoint) -> Iterator[Path]:
 
 def _check_model_type(checkpoint: Checkpoint) -> None:
     import transformers
-    from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    from transformers.models.auto.modeling_auto import MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES
 
     model_type = checkpoint.model_type
-    if model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES or other_type(model_type).model_class:
+    if model_type in MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES:
         return
     cause = f"transformers {transformers.__version__} has no image-text-to-text model of the type"
     if advice := _advice(checkpoint):
@@ -88,8 +89,18 @@ def _check_model_type(checkpoint: Checkpoint) -> None:
     raise CheckpointError(f"{cause}, and mmproc has no family for {model_type!r}; known types: {known}")
 
 
-def _takes_images_in_text(processor: Any) -> bool:
-    return all(getattr(processor, name, None) is not None for name in ("image_processor", "image_token"))
+def _markers(processor: Any) -> dict[Modality, str]:
+    """What the chat template writes for an item of each modality that the model takes."""
+    return {
+        modality: str(token)
+        for modality in ("image", "video", "audio")
+        if _media_processor(processor, modality) and (token := getattr(processor, f"{modality}_token", None))
+    }
+
+
+def _media_processor(processor: Any, modality: Modality) -> Any:
+    own = getattr(processor, f"{modality}_processor", None)
+    return getattr(processor, "feature_extractor", None) if own is None and modality == "audio" else own
 
 
 def _advice(checkpoint: Checkpoint) -> str:
@@ -141,15 +152,17 @@ _RESERVED_OPTIONS = frozenset(
     ["return_tensors", "return_metadata", "video_metadata", "device", "data_format", "input_data_format"]
 )
 _NOT_FOR_THE_MODEL = ("video_metadata", "text_replacement_offsets", "labels")
+_NEVER_CUT_SECONDS = 10  # processors that cut a sound do so at 30 s or later
+_ENDING_SAMPLES = 1600
 
 
 class Decoded(NamedTuple):
-    """An image or a video, upright and in RGB."""
+    """An image or a video, upright and in RGB, or a sound."""
 
     modality: Modality
     where: str
-    pixels: Pixels
-    """(frames, height, width, 3). An image is one frame."""
+    pixels: NDArray[Any]
+    """(frames, height, width, 3), where an image is one frame; or a sound's (samples,)."""
     clip: Clip | None = None
     """The whole video; None for an image."""
     frames: Frames | None = None
@@ -168,10 +181,11 @@ class Delegate:
         # A processor may add tokens to those of the checkpoint's files.
         self.tokenizer = Tokenizer(checkpoint, copy.deepcopy(getattr(original, "backend_tokenizer", None)))
         self._processor.tokenizer = EscapingTokenizer(original, self.tokenizer)
-        self.markers: dict[Modality, str] = {"image": str(self._processor.image_token)}
-        """What the chat template writes for an item of each modality that the model takes."""
-        if hasattr(self._processor, "video_processor") and getattr(self._processor, "video_token", None):
-            self.markers["video"] = str(self._processor.video_token)
+        self.markers = _markers(self._processor)
+        if (
+            getattr(self._config, "audio_config", True) is None
+        ):  # its processor can hear, but the model cannot
+            self.markers.pop("audio", None)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Delegate, (self._checkpoint,)
@@ -181,6 +195,10 @@ class Delegate:
         """From transformers' config, which has defaults for what config.json leaves out."""
         return getattr(self._config.get_text_config(), "max_position_embeddings", None)
 
+    @property
+    def sampling_rate(self) -> int:
+        return int(getattr(_media_processor(self._processor, "audio"), "sampling_rate", None) or DEFAULT_RATE)
+
     def placeholder_id(self, modality: Modality) -> int:
         """The token whose embedding the model replaces with an item's features."""
         token_id: int | None = getattr(self._config, f"{modality}_token_id", None)
@@ -189,7 +207,7 @@ class Delegate:
         if token_id is None and modality == "video":  # its frames are then written as images
             return self.placeholder_id("image")
         if token_id is None:
-            raise CheckpointError(f"the tokenizer has no image token {self.markers['image']}")
+            raise CheckpointError(f"the tokenizer has no {modality} token {self.markers[modality]}")
         return token_id
 
     def option_names(self, modality: Modality) -> set[str]:
@@ -212,6 +230,9 @@ class Delegate:
 
     def process(self, text: str, media: Sequence[Decoded], keywords: Keywords) -> dict[str, Any]:
         """What the processor returns for a prompt with a marker for each item, as a batch of one."""
+        for item in media:
+            if item.modality == "audio" and len(item.pixels) > _NEVER_CUT_SECONDS * self.sampling_rate:
+                self._require_heard_to_its_end(item)
         arguments = _media_arguments(media, keywords)
         bos = self.tokenizer.named_tokens.get("bos_token")
         if bos and text.startswith(bos):
@@ -228,10 +249,27 @@ class Delegate:
             )
         return {name: value for name, value in output.items() if name not in _NOT_FOR_THE_MODEL}
 
+    def _require_heard_to_its_end(self, sound: Decoded) -> None:
+        """Some processors cut a long sound and say nothing. Then its last moment makes no difference."""
+        other_ending = sound.pixels.copy()
+        other_ending[-_ENDING_SAMPLES:] = np.sin(np.arange(_ENDING_SAMPLES) ** 2.0)
+        with located(sound.where), self._calling():
+            first, second = (
+                self._processor(text=[self.markers["audio"]], audio=[samples], return_tensors="pt")
+                for samples in (sound.pixels, other_ending)
+            )
+            if all(np.array_equal(first[name], second[name]) for name in first):
+                raise LimitError(
+                    f"transformers' {self.name} would drop the end of these "
+                    f"{len(sound.pixels) / self.sampling_rate:g} s of audio; give it in shorter pieces, "
+                    "with start_time and end_time, or in a job with --every"
+                )
+
     def _raise_for_item_at_fault(self, media: Sequence[Decoded], keywords: Keywords) -> None:
         """transformers does not say which item it refused, so each is tried alone."""
         for item in media:
-            modality = item.modality
+            if (modality := item.modality) == "audio":
+                continue
             arguments = _media_arguments([item], keywords)
             with located(item.where), self._calling():
                 media_processor = getattr(self._processor, f"{modality}_processor")
@@ -269,6 +307,8 @@ def _media_arguments(media: Sequence[Decoded], keywords: Keywords) -> dict[str, 
             "video_metadata": metadata,
         }
         arguments["return_metadata"] = True  # some processors read it back, to write each frame's time
+    if sounds := [item.pixels.copy() for item in media if item.modality == "audio"]:
+        arguments["audio"] = sounds
     return arguments
 
 

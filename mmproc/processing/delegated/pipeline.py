@@ -17,6 +17,7 @@ from mmproc.encodings.base import Arrays
 from mmproc.errors import ContextLengthError, NotNativeError, OptionError
 from mmproc.frames import Clip, Frames
 from mmproc.image_processors import ImageProcessor, ItemPlan, MediaOptions
+from mmproc.image_processors.hearing import AUDIO_OPTIONS, Floats, Hearing
 from mmproc.image_processors.media_options import SAMPLING, check_frame_choice
 from mmproc.inputs import DelegatedInputs, Ints, Modality, ModelInputs
 from mmproc.kernel.layout import PatchLayout
@@ -45,6 +46,17 @@ def for_transformers(options: MediaOptions) -> dict[str, Any]:
     return {name: value for name, value in options.items() if name not in _OWN_OPTIONS}
 
 
+@dataclass(frozen=True, kw_only=True)
+class SourceSamples(Hearing):
+    """Plans a sound as its samples. transformers makes the features afterwards."""
+
+    def plan(self, samples: int, longest: int) -> ItemPlan:
+        return ItemPlan.of_values("audio", (samples,), np.float32, 1)
+
+    def fill(self, samples: Floats, plan: ItemPlan, out: Floats) -> None:
+        out[:] = samples
+
+
 class SourcePixels(ImageProcessor):
     """Plans each image, and each chosen frame, at its own size. transformers resizes them afterwards."""
 
@@ -54,6 +66,8 @@ class SourcePixels(ImageProcessor):
         self._delegate = delegate
         self.settings = {modality: {"resample": 3} for modality in delegate.markers}
         self.options = {modality: _option_checks(delegate, modality) for modality in delegate.markers}  # type: ignore[misc]
+        if "audio" in delegate.markers:
+            self.hearing = SourceSamples(sampling_rate=delegate.sampling_rate)
 
     def settle(self, modality: Modality, options: dict[str, Any]) -> MediaOptions:
         check_frame_choice(options)
@@ -121,6 +135,8 @@ def _placeholder(delegate: Delegate, modality: Modality) -> str:
 
 def _option_checks(delegate: Delegate, modality: Modality) -> Mapping[str, checks.Check]:
     """transformers checks the values of its own options, but for the bounds that mmproc compares."""
+    if modality == "audio":
+        return AUDIO_OPTIONS
     table = {
         name: checks.count if name in ("min_pixels", "max_pixels") else _unchecked
         for name in delegate.option_names(modality)

@@ -84,7 +84,9 @@ def samples_table(
 
     If the options name a file's ending as the media column, there is a row for each sample instead.
     """
-    by_sample = bool({options.image_column, options.video_column} - {None, _MEDIA, "video"})
+    by_sample = bool(
+        {options.image_column, options.video_column, options.audio_column} - {None, _MEDIA, "video"}
+    )
     in_template = set(map(plain_name, options.template_columns))
 
     def read(columns: Sequence[str]) -> Iterator[TableRow]:
@@ -93,6 +95,7 @@ def samples_table(
         for key, members in samples():
             sample = _Sample(key, members, columns, in_template)
             media = [member for member in members if member.kind in MEDIA_FILES]
+            media = [member for member in media if member.kind != "audio"] or media  # else it is a column
             nested = [member for member in members if member.kind in ARCHIVE_KINDS]
             if media and not by_sample:
                 named = [member for member in media if kind_of_name(member.name)] or media

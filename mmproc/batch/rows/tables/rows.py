@@ -164,10 +164,10 @@ class TableRows:
         return {field or "image": None for field in self.columns.media.values()}
 
     def _times(self, cells: Mapping[str, Any], value: Mapping[str, Any]) -> dict[str, Any]:
-        """Beside no video, a column such as `start_time` is one of the user's own."""
+        """Beside no video or audio, a column such as `start_time` is one of the user's own."""
         times = {field: cells.get(column) for field, column in self.columns.times.items()}
         times = {field: cell for field, cell in times.items() if not is_empty(cell)}
-        if not times or "video" not in self._media_kinds(value):
+        if not times or self._media_kinds(value).isdisjoint(OPTION_FIELDS["start_time"]):
             return {}
         return {field: seconds(field, cell) for field, cell in times.items()}
 
@@ -224,7 +224,9 @@ def media_field(column: str, cell: Any, field: str | None) -> dict[str, Any]:
 
 
 def _source(column: str, cell: Any) -> Any:
-    if isinstance(cell, Mapping) and cell.keys() & {"bytes", "path"}:  # Hugging Face's struct
+    if (
+        isinstance(cell, Mapping) and cell.keys() & {"bytes", "path"} and "array" not in cell
+    ):  # Hugging Face's struct
         cell = cell.get("bytes") or cell.get("path")
     if is_empty(cell):
         raise SourceError(f"the cell in the column {column!r} has an empty entry")

@@ -77,7 +77,7 @@ class Columns:
     """The part that each column plays, under the table's own spelling of its name."""
 
     media: Mapping[str, str | None]
-    """Each column's field of a row: `image`, `video`, or None where each cell tells."""
+    """Each column's field of a row: `image`, `video`, `audio`, or None where each cell tells."""
     id: str | None
     request: Mapping[str, str]
     """By field: the column of a row's own question first, and then those that go with that."""
@@ -121,7 +121,11 @@ def choose_columns(table: Table, options: RowOptions) -> Columns:
     id_column = (
         _first_of(names, ID_FIELDS) if options.id_column is None else _require(names, options.id_column)
     )
-    named = ((options.image_column, "image"), (options.video_column, "video"))
+    named = (
+        (options.image_column, "image"),
+        (options.video_column, "video"),
+        (options.audio_column, "audio"),
+    )
     media: dict[str, str | None] = {_require(names, name): field for name, field in named if name is not None}
     kept = {name: _require(names, name) for name in options.keep}
     advice = ". In a template, a literal brace is written twice"
@@ -157,7 +161,7 @@ def choose_columns(table: Table, options: RowOptions) -> Columns:
 
 
 def name_one(names: Sequence[str]) -> str:
-    return f"name one of {_listed(names)} with --image-column or --video-column"
+    return f"name one of {_listed(names)} with --image-column or --video-column (--audio-column for sound)"
 
 
 def _request_columns(table: Table, options: RowOptions) -> dict[str, str]:
@@ -205,13 +209,15 @@ def _standard_media_columns(table: Table) -> dict[str, str | None]:
 def _obvious_media_columns(table: Table, taken: set[str | None]) -> dict[str, str | None]:
     """The one likely column, or a standard one for each kind of media."""
     candidates, standard = _candidates(table, taken), _standard_media_columns(table)
-    if len(set(standard.values())) == len(standard) > 1 and standard.keys() == set(candidates):
+    sounds = {name: field for name, field in standard.items() if field == "audio"}
+    pictures = standard.keys() - sounds.keys()
+    if len({standard[name] for name in pictures}) == len(pictures) > 1 and pictures == set(candidates):
         return standard
     if len(candidates) > 1:
         raise OptionError(f"several columns may hold the media: {name_one(candidates)}")
     if not candidates and not table.sample:  # an empty table has only its names
         candidates = [name for name in table.names if is_familiar(name)][:1]
-    return _by_name(candidates)
+    return _by_name(candidates) | sounds
 
 
 def _by_name(columns: Sequence[str]) -> dict[str, str | None]:
@@ -250,11 +256,14 @@ def _candidates(table: Table, taken: set[str | None]) -> list[str]:
     offered = [name for name in table.names if any(name in cells for cells in table.sample)]
     cells = {name: [row.get(name) for row in table.sample] for name in offered}
     holding = [name for name in offered if _mostly_media(cells[name])]
-    embedded = [name for name in holding if not any(isinstance(cell, str) for cell in cells[name])]
     named = [
         name for name in offered if _MEDIA_NAME.fullmatch(plain_name(name)) and _could_be_media(cells[name])
     ]
     vague = [name for name in offered if _VAGUE_MEDIA_NAME.fullmatch(plain_name(name))]
+    of_pictures = [name for name in holding if "audio" not in map(media_kind, cells[name])]
+    if of_pictures or named:  # beside pictures, a column of sound counts only under its standard name
+        holding = of_pictures
+    embedded = [name for name in holding if not any(isinstance(cell, str) for cell in cells[name])]
 
     likely = [name for name in holding if name not in taken]
     # Beside embedded media, a path or URL tells where that came from. `image_2` is more media.
