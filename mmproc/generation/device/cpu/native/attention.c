@@ -6,15 +6,22 @@
 typedef struct {
     const Loops *loops;
     const Paged *paged;
-    const Span *spans;
+    const Span **spans;
     int heads;
     float scale;
 } Spans;
 
 static void run_spans(const void *job, int start, int stop) {
     const Spans *each = job;
-    for (int index = start; index < stop; index++)
-        each->loops->attend_span(each->paged, each->heads, each->scale, each->spans + index);
+    for (int index = start; index < stop; index++) {
+        bool is_cached = index > start && each->spans[index]->first_page == each->spans[index - 1]->first_page;
+        each->loops->attend_span(each->paged, each->heads, each->scale, each->spans[index], is_cached);
+    }
+}
+
+/* The tokens of a draft read the same pages, as do sequences with one prefix. They take their turns together. */
+static int by_first_page(const void *a, const void *b) {
+    return (*(const Span *const *)a)->first_page - (*(const Span *const *)b)->first_page;
 }
 
 /* One token's attention, from that over each of its spans. */
@@ -45,9 +52,11 @@ bool attend_paged(const Machine *machine, const Paged *paged, const float *queri
         most += (size_t)(paged->starts[sequence + 1] - paged->starts[sequence]) *
                 DIVIDE_UP(paged->lengths[sequence], SPAN);
     Span *spans = malloc(most * sizeof(Span));
+    const Span **order = malloc(most * sizeof(Span *));
     float *results = allocate_floats(most * span_floats);
-    if (!spans || !results) {
+    if (!spans || !order || !results) {
         free(spans);
+        free(order);
         free(results);
         return false;
     }
@@ -59,11 +68,13 @@ bool attend_paged(const Machine *machine, const Paged *paged, const float *queri
             for (int start = 0, length = visible(paged, sequence, token); start < length; start += SPAN) {
                 float *sums = results + count * span_floats;
                 int stop = MIN(start + SPAN, length);
-                spans[count++] =
-                    (Span){queries + token * width, pages, start, stop, sums, sums + width, sums + width + heads};
+                order[count] = spans + count;
+                spans[count++] = (Span){queries + token * width, pages, start, stop, pages[start / paged->page_size],
+                                        sums, sums + width, sums + width + heads};
             }
     }
-    in_parallel(machine, run_spans, &(Spans){machine->loops, paged, spans, heads, scale}, count,
+    qsort(order, count, sizeof *order, by_first_page);
+    in_parallel(machine, run_spans, &(Spans){machine->loops, paged, order, heads, scale}, count,
                 count * SPAN * width);
 
     for (int first = 0, next; first < count; first = next, out += width) {
@@ -71,6 +82,7 @@ bool attend_paged(const Machine *machine, const Paged *paged, const float *queri
         join_spans(spans + first, next - first, heads, paged->head_size, out);
     }
     free(spans);
+    free(order);
     free(results);
     return true;
 }

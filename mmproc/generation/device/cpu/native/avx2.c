@@ -6,6 +6,7 @@
 
 #define LANES 8
 #define TILE_INPUTS 2 /* as many as leave a tile's sums in registers */
+#define DOT_INPUTS 3  /* the same for a tile of dot products, which has fewer outputs */
 #define TARGET __attribute__((target("avx2,fma")))
 typedef float Vector __attribute__((vector_size(32)));
 

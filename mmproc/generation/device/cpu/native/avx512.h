@@ -3,6 +3,7 @@
 
 #define LANES 16
 #define TILE_INPUTS 4 /* as many as leave a tile's sums in registers */
+#define DOT_INPUTS 4
 #define AVX512 "avx512f,avx512bw,avx512dq,avx512vl,avx2,fma"
 typedef float Vector __attribute__((vector_size(64)));
 

@@ -84,6 +84,7 @@ typedef struct {
     const float *query;   /* [heads][head_size] */
     const int32_t *pages; /* of the token's sequence */
     int start, stop;
+    int first_page;       /* the one that holds `start` */
     float *sums;          /* [heads][head_size]: the values, weighted by exp(score − peak) */
     float *peaks, *masses; /* [heads]: the largest score, and the sum of the weights */
 } Span;
@@ -119,7 +120,8 @@ typedef struct {
     void (*activate)(Activation activation, float *values, const float *factors, size_t count);
     /* The outputs from `start` up to `stop`, for `count` rows of inputs. */
     void (*multiply)(const Linear *linear, int start, int stop, const float *in, int count, float *out);
-    void (*attend_span)(const Paged *paged, int heads, float scale, const Span *span);
+    /* `is_cached` says that this core has just read the span's pages. */
+    void (*attend_span)(const Paged *paged, int heads, float scale, const Span *span, bool is_cached);
     void (*gather_head)(const Head *head);
     /* For up to QUERY_BLOCK queries from `first` on. */
     void (*attend_block)(const Head *head, int first);

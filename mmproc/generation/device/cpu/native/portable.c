@@ -5,6 +5,7 @@
 
 #define LANES 4
 #define TILE_INPUTS 4
+#define DOT_INPUTS 4
 #define TARGET
 typedef float Vector __attribute__((vector_size(16)));
 

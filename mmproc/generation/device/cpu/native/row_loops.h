@@ -54,20 +54,27 @@ typedef struct {
     int count, size;
 } Rows;
 
+typedef struct {
+    const char *next;
+    size_t step; /* in bytes */
+} Prefetch;
+
 /* The dot products of 1 or TILE_OUTPUTS rows of weights with `count` rows of `in`, all of whose sums stay in
    registers. Each sum is taken in the same order whatever the tile, so a batch changes no row's result. */
-INLINE void dot_tile(Rows rows, Type type, int outputs, const float *in, int count, float *out, size_t out_stride) {
-    Vector sums[TILE_INPUTS][TILE_OUTPUTS] = {0};
-    const char *ahead = (const char *)rows.data + PREFETCH_BYTES;
+INLINE void dot_tile(Rows rows, Type type, int outputs, const float *in, int count, float *out, size_t out_stride,
+                     Prefetch *prefetch) {
+    Vector sums[DOT_INPUTS][TILE_OUTPUTS] = {0};
     int whole = rows.size / LANES * LANES;
     for (int k = 0; k < whole; k += LANES) {
-        const size_t bytes = TILE_OUTPUTS * LANES * size_of(type);
-        for (size_t line = 0; line < bytes; line += 64) __builtin_prefetch(ahead + line, 0, 2);
-        ahead += bytes;
+        for (size_t line = 0; line < TILE_OUTPUTS * LANES * size_of(type); line += 64) {
+            __builtin_prefetch(prefetch->next, 0, 2);
+            prefetch->next += prefetch->step;
+        }
+        Vector inputs[DOT_INPUTS];
+        for (int i = 0; i < count; i++) inputs[i] = load(in, FLOAT32, (size_t)i * rows.size + k);
         for (int j = 0; j < outputs; j++) {
             Vector weights = load(rows.data, type, j * rows.stride + k);
-            for (int i = 0; i < count; i++)
-                sums[i][j] = multiply_add(sums[i][j], weights, load(in, FLOAT32, (size_t)i * rows.size + k), type);
+            for (int i = 0; i < count; i++) sums[i][j] = multiply_add(sums[i][j], weights, inputs[i], type);
         }
     }
     UNROLLED for (int i = 0; i < count; i++) {
@@ -80,14 +87,20 @@ INLINE void dot_tile(Rows rows, Type type, int outputs, const float *in, int cou
                 out[i * out_stride + j] += load_one(rows.data, type, j * rows.stride + k) * in[i * rows.size + k];
 }
 
-/* Every row of `in` against a few rows of weights, which only the first tile has to read from memory. */
+/* Every row of `in` against a few rows of weights, in tiles that leave no row alone. Only the first has to read
+   the weights from memory, so all share in prefetching the next ones, which then overlaps with all the arithmetic. */
 INLINE void dot_strip(Rows rows, Type type, int outputs, const float *in, int count, float *out, size_t stride) {
-    int i = 0;
-    for (; i + TILE_INPUTS <= count; i += TILE_INPUTS)
-        dot_tile(rows, type, outputs, in + (size_t)i * rows.size, TILE_INPUTS, out + i * stride, stride);
-    for (; i + 2 <= count; i += 2)
-        dot_tile(rows, type, outputs, in + (size_t)i * rows.size, 2, out + i * stride, stride);
-    if (i < count) dot_tile(rows, type, outputs, in + (size_t)i * rows.size, 1, out + i * stride, stride);
+    if (!count) return;
+    int tiles = DIVIDE_UP(count, DOT_INPUTS);
+    const int step = MIN(64, TILE_OUTPUTS * LANES * size_of(type));
+    Prefetch prefetch = {(const char *)rows.data + PREFETCH_BYTES, DIVIDE_UP(step, tiles)};
+    for (int size; count; count -= size, tiles--, in += (size_t)size * rows.size, out += size * stride) {
+        size = count > (tiles - 1) * DOT_INPUTS + 1 || tiles == 1 ? MIN(count, DOT_INPUTS) : DOT_INPUTS - 1;
+        if (size == 1) dot_tile(rows, type, outputs, in, 1, out, stride, &prefetch);
+        if (size == 2) dot_tile(rows, type, outputs, in, 2, out, stride, &prefetch);
+        if (size == 3) dot_tile(rows, type, outputs, in, 3, out, stride, &prefetch);
+        if (size == 4 && DOT_INPUTS == 4) dot_tile(rows, type, outputs, in, DOT_INPUTS, out, stride, &prefetch);
+    }
 }
 
 INLINE void dot_typed(Rows rows, Type type, const float *in, int count, float *out, size_t stride) {

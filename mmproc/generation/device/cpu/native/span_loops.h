@@ -16,25 +16,50 @@ INLINE void weigh(float *scores, int count, float scale, float *peak, float *mas
     *mass = sum_lanes(masses);
 }
 
-/* `width` vectors of the weighted sum of the rows that start at `offsets`. */
-INLINE void blend_vectors(const void *rows, Type type, const size_t *offsets, const float *weights, int count,
-                          int width, float *out) {
-    Vector sums[4] = {0};
-    for (int t = 0; t < count; t++)
-        for (int v = 0; v < width; v++) sums[v] += weights[t] * load(rows, type, offsets[t] + v * LANES);
-    for (int v = 0; v < width; v++) store(out + v * LANES, sums[v]);
+/* Rows of values, which start at `offsets`, and a weight for each from each of several heads. */
+typedef struct {
+    const void *rows;
+    const size_t *offsets;
+    float (*weights)[SPAN];
+    int count, size;
+} Blend;
+
+/* From column k on, `width` vectors of each head's weighted sum. */
+INLINE void blend_vectors(Blend blend, Type type, int heads, int k, int width, float *out) {
+    Vector sums[DOT_INPUTS][4] = {0};
+    for (int t = 0; t < blend.count; t++) {
+        Vector weights[DOT_INPUTS];
+        for (int h = 0; h < heads; h++) weights[h] = repeat(&blend.weights[h][t]);
+        for (int v = 0; v < width; v++) {
+            Vector values = load(blend.rows, type, blend.offsets[t] + k + v * LANES);
+            for (int h = 0; h < heads; h++) sums[h][v] += weights[h] * values;
+        }
+    }
+    UNROLLED for (int h = 0; h < heads; h++)
+        UNROLLED for (int v = 0; v < width; v++) store(out + h * blend.size + k + v * LANES, sums[h][v]);
 }
 
-INLINE void blend(const void *rows, Type type, const size_t *offsets, const float *weights, int count, int size,
-                  float *out) {
+INLINE void blend_tile(Blend blend, Type type, int heads, float *out) {
     int k = 0;
-    for (; k + 4 * LANES <= size; k += 4 * LANES)
-        blend_vectors(element(rows, type, k), type, offsets, weights, count, 4, out + k);
-    for (; k + LANES <= size; k += LANES)
-        blend_vectors(element(rows, type, k), type, offsets, weights, count, 1, out + k);
-    for (; k < size; k++) {
-        out[k] = 0;
-        for (int t = 0; t < count; t++) out[k] += weights[t] * load_one(rows, type, offsets[t] + k);
+    for (; k + 4 * LANES <= blend.size; k += 4 * LANES) blend_vectors(blend, type, heads, k, 4, out);
+    for (; k + LANES <= blend.size; k += LANES) blend_vectors(blend, type, heads, k, 1, out);
+    for (; k < blend.size; k++)
+        for (int h = 0; h < heads; h++) {
+            float sum = 0;
+            for (int t = 0; t < blend.count; t++)
+                sum += blend.weights[h][t] * load_one(blend.rows, type, blend.offsets[t] + k);
+            out[h * blend.size + k] = sum;
+        }
+}
+
+/* The heads that share these values read them together. */
+INLINE void blend_heads(Blend blend, Type type, int heads, float *out) {
+    for (int tile; heads; heads -= tile, blend.weights += tile, out += tile * blend.size) {
+        tile = MIN(heads, DOT_INPUTS);
+        if (tile == 1) blend_tile(blend, type, 1, out);
+        if (tile == 2) blend_tile(blend, type, 2, out);
+        if (tile == 3) blend_tile(blend, type, 3, out);
+        if (tile == 4 && DOT_INPUTS == 4) blend_tile(blend, type, DOT_INPUTS, out);
     }
 }
 
@@ -42,14 +67,16 @@ INLINE void prefetch_row(const void *row, size_t bytes) {
     for (size_t line = 0; line < bytes; line += 64) __builtin_prefetch((const char *)row + line, 0, 2);
 }
 
-TARGET static void attend_span(const Paged *paged, int heads, float scale, const Span *span) {
+TARGET static void attend_span(const Paged *paged, int heads, float scale, const Span *span, bool is_cached) {
     const Type type = paged->type;
     const int size = paged->head_size, page_size = paged->page_size, count = span->stop - span->start;
     const int sharing = heads / paged->kv_heads;
     const size_t stride = (size_t)paged->kv_heads * size;
     size_t offsets[SPAN]; /* of each token in the pool */
-    for (int t = 0, place = span->start; t < count; t++, place++) {
-        offsets[t] = ((size_t)span->pages[place / page_size] * page_size + place % page_size) * stride;
+    for (int t = 0, page = span->start / page_size, place = span->start % page_size; t < count; page++, place = 0)
+        for (; place < page_size && t < count; place++)
+            offsets[t++] = ((size_t)span->pages[page] * page_size + place) * stride;
+    for (int t = 0; t < count && !is_cached; t++) {
         prefetch_row(element(paged->keys, type, offsets[t]), stride * size_of(type));
         prefetch_row(element(paged->values, type, offsets[t]), stride * size_of(type));
     }
@@ -63,12 +90,10 @@ TARGET static void attend_span(const Paged *paged, int heads, float scale, const
             Rows keys = {element(paged->keys, type, offsets[t] + kv_offset), stride, run, size};
             dot_rows(keys, type, span->query + first * size, group, &scores[0][t], SPAN);
         }
-        const void *values = element(paged->values, type, kv_offset);
-        for (int head = first; head < first + group; head++) {
-            float *weights = scores[head - first], *out = span->sums + head * size;
-            weigh(weights, count, scale, span->peaks + head, span->masses + head);
-            if (type == FLOAT32) blend(values, FLOAT32, offsets, weights, count, size, out);
-            if (type == BFLOAT16) blend(values, BFLOAT16, offsets, weights, count, size, out);
-        }
+        for (int head = first; head < first + group; head++)
+            weigh(scores[head - first], count, scale, span->peaks + head, span->masses + head);
+        Blend blend = {element(paged->values, type, kv_offset), offsets, scores, count, size};
+        if (type == FLOAT32) blend_heads(blend, FLOAT32, group, span->sums + first * size);
+        if (type == BFLOAT16) blend_heads(blend, BFLOAT16, group, span->sums + first * size);
     }
 }
