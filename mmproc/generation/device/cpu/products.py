@@ -99,13 +99,16 @@ def _linear(rows: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _prefers_onednn(dtype: torch.dtype) -> bool:
-    """On x86, torch gives float32 to MKL, which on AMD's CPUs runs at less than half of oneDNN's speed.
+    """On x86, torch gives float32 to MKL, which uses AVX-512 on Intel's CPUs only. On AMD's that have it, MKL
+    runs at less than half of oneDNN's speed, and on those that have not, a sixth faster.
 
-    It gives bfloat16 to oneDNN itself, but first copies the bias into every row.
+    torch gives bfloat16 to oneDNN itself, but first copies the bias into every row.
     """
     if not torch.backends.mkl.is_available() or not torch.backends.mkldnn.is_available():
         return False
-    return onednn_has_bfloat16() if dtype == torch.bfloat16 else not cpu_is_intel()
+    if dtype == torch.bfloat16:
+        return onednn_has_bfloat16()
+    return not cpu_is_intel() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def fast_linears(adapter: ModelAdapter, kernels: Kernels) -> dict[nn.Module, FastForward]:
