@@ -22,6 +22,7 @@ _COPY_CHANCES = (0.3, 0.6, 0.8, 0.85, 0.9, 0.9, 0.9, 0.95)
 _REPEAT_CHANCES = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8)
 _FIRST_TRIALS = 6  # what those chances count for
 _MOST_TRIALS = 64  # beyond these, the earliest fade
+_USUAL_TRIALS = 2  # what the chance for a match's length counts for, beside the record after one token
 _LOOKUP_TOKENS = 4
 _IN_PLACE_TOKENS = 3  # a match of this length shows where the answer is in a text that it copies
 _OPEN_END_CHANCE = 0.7  # of the last token of forced text, which the model may join to what follows
@@ -51,6 +52,7 @@ class _Source:
         self.foreseen: set[int] = set()
         """The offsets of the tokens that it guessed right."""
         self._last_in_place = 0
+        self._after: dict[str, tuple[int, int]] = {}  # by token: the right guesses after it, and all
         self._chances = list(chances)
         self._trials = [_FIRST_TRIALS] * len(chances)
 
@@ -58,9 +60,7 @@ class _Source:
         """Take the last token of the prompt and the answer. Every guess is scored, drafted or not."""
         is_right = self.matched > 0 and self.tokens.startswith(history[-1], self.cursor)
         if self.matched:
-            index = min(self.matched, len(self._chances)) - 1
-            self._trials[index] = min(self._trials[index] + 1, _MOST_TRIALS)
-            self._chances[index] += (is_right - self._chances[index]) / self._trials[index]
+            self._score(is_right)
         if is_right:
             self.foreseen.add(self.cursor)
             self.cursor += 1
@@ -71,13 +71,26 @@ class _Source:
             self._last_in_place = self.cursor
 
     def chance(self, ahead: int = 0) -> float:
-        """Of the token that is so far past the cursor, if those before it are right."""
+        """Of the token that is so far past the cursor, if those before it are right.
+
+        It depends on the token before, too. In `<loc_12><loc_34>`, what follows `_` is never known.
+        """
         if not self.matched or self.cursor == len(self.tokens):
             return 0.0
-        return self._chances[min(self.matched + ahead, len(self._chances)) - 1]
+        usual = self._chances[min(self.matched + ahead, len(self._chances)) - 1]
+        right, trials = self._after.get(self.tokens[self.cursor + ahead - 1 : self.cursor + ahead], (0, 0))
+        return (right + usual * _USUAL_TRIALS) / (trials + _USUAL_TRIALS)
 
     def continuation(self, count: int) -> str:
         return self.tokens[self.cursor : self.cursor + count]
+
+    def _score(self, is_right: bool) -> None:
+        index = min(self.matched, len(self._chances)) - 1
+        self._trials[index] = min(self._trials[index] + 1, _MOST_TRIALS)
+        self._chances[index] += (is_right - self._chances[index]) / self._trials[index]
+        before = self.tokens[self.cursor - 1 : self.cursor]
+        right, trials = self._after.get(before, (0, 0))
+        self._after[before] = right + is_right, trials + 1
 
     def _look_up(self, history: str) -> None:
         """Move to the end of the longest match of the history's last tokens."""
