@@ -112,7 +112,7 @@ class Preparer:
         if self._purpose == "preprocess" and self.processor.is_native and has_answer(request.messages):
             inputs = with_unlearnt_turns(self._with_turns(request.messages, call_options), request.unlearnt)
         else:
-            inputs = self.processor(request.messages, **call_options)
+            inputs = self.processor(request.messages, return_text_layers=True, **call_options)
         return Prepared(len(inputs), config, inputs)
 
     def with_document_downloaded(self, row: Any) -> Any:

@@ -314,7 +314,7 @@ def test_an_engine_runs_over_any_back_end(monkeypatch):
     class Countdown(ModelBackend):
         """Answers "3", "2", "1" for `max_new_tokens=3`, a piece a step."""
 
-        max_model_len, wants_requests, info = 1000, True, None
+        max_model_len, wants_requests, info = 1000, True, SimpleNamespace(drafts=False)
 
         def __init__(self):
             self.requests = []
