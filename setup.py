@@ -31,12 +31,16 @@ extensions = [
     extension("mmproc.kernel._kernel", sorted(glob(f"{KERNEL}/*.c")), glob(f"{KERNEL}/*.h")),
     extension("mmproc.media.native._pixels", ["mmproc/media/native/_pixels.c"], []),
 ]
-if not WINDOWS:  # it is written in GCC's and Clang's vector extensions
+if not WINDOWS:  # these are written in GCC's and Clang's vector extensions
     engine = extension(
         "mmproc.generation.device.cpu._cpu", sorted(glob(f"{CPU}/*.c")), glob(f"{CPU}/*.h"), FUSED
     )
     engine.optional = True  # without it, the engine runs on torch's kernels
-    extensions.append(engine)
+    spectrogram = extension(
+        "mmproc.kernel._spectrogram", ["mmproc/kernel/spectrogram.c"], [], [*EXACT, "-fno-math-errno"]
+    )
+    spectrogram.optional = True  # without it, NumPy does the work
+    extensions += [engine, spectrogram]
 
 setup(
     ext_modules=extensions,

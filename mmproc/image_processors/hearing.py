@@ -15,11 +15,15 @@ from mmproc import checks
 from mmproc.image_processors.media_options import SAMPLING
 from mmproc.image_processors.plan import ItemPlan
 
+try:
+    from mmproc.kernel._spectrogram import mel_spectra
+except ImportError:  # it is not built on Windows, where NumPy does its work
+    mel_spectra = None  # type: ignore[assignment]
+
 Floats = NDArray[np.float32]
 
 AUDIO_OPTIONS: Mapping[str, checks.Check] = {name: SAMPLING[name] for name in ("start_time", "end_time")}
 _FRAMES_AT_ONCE = 64  # so that their spectra stay in the CPU's cache
-_FILTERS_PER_BAND = 32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,28 +63,22 @@ class MelSpectrogram:
         filters = np.column_stack([np.interp(pitches, triangle, (0, 1, 0)) for triangle in corners])
         if equal_area:
             filters *= 2 / (edges[2:] - edges[:-2])
-        # A filter covers few pitches, so most of one whole product would be of zeros.
-        self._bands = []
-        for first in range(0, len(corners), _FILTERS_PER_BAND):
-            columns = slice(first, first + _FILTERS_PER_BAND)
-            used = np.flatnonzero(filters[:, columns].any(axis=1))
-            rows = slice(used[0], used[-1] + 1)
-            self._bands.append((rows, columns, filters[rows, columns].astype(np.float32)))
+        self._filters = np.ascontiguousarray(filters.T, np.float32)
+        self._bounds = np.column_stack(
+            [pitches.searchsorted(edges[:-2]), pitches.searchsorted(edges[2:])]
+        ).astype(np.int32)
+        self._turns = np.exp(-2j * np.pi * np.arange(fft) / fft)
 
     def fill(self, signal: Floats, out: Floats, *, squared: bool) -> None:
         """Fill (frames, filters) with magnitudes or their squares. Frame i starts at sample i · hop."""
+        tables = self._window, self._turns, self._filters, self._bounds
+        if mel_spectra is not None and mel_spectra(signal, *tables, out, self._hop, squared):
+            return
         frames = sliding_window_view(signal, len(self._window))[:: self._hop][: len(out)]
-        # In float32, a loud tone's rounding would show in the quiet pitches, once their logarithm is taken.
-        padded = np.zeros((_FRAMES_AT_ONCE, self._fft), np.float64)
         for first in range(0, len(out), _FRAMES_AT_ONCE):
             block = slice(first, first + _FRAMES_AT_ONCE)
-            windowed = padded[: len(frames[block])]
-            windowed[:, : len(self._window)] = frames[block] * self._window
-            spectra = np.abs(np.fft.rfft(windowed).astype(np.complex64))
-            if squared:
-                spectra *= spectra
-            for rows, columns, filters in self._bands:
-                np.matmul(spectra[:, rows], filters, out=out[block, columns])
+            spectra = np.abs(np.fft.rfft((frames[block] * self._window).astype(np.float64), self._fft))
+            out[block] = (spectra**2 if squared else spectra) @ self._filters.T
 
 
 def with_silence(samples: Floats, before: int, length: int) -> Floats:

@@ -43,12 +43,14 @@ class WhisperHearing(Hearing):
         return (frames + 1) // 2 // 2
 
     def fill(self, samples: Floats, plan: ItemPlan, out: Floats) -> None:
-        signal = np.pad(with_silence(samples, 0, plan.facts["samples"]), self.n_fft // 2, mode="reflect")
+        edge = self.n_fft // 2
+        signal = with_silence(samples, edge, plan.facts["samples"] + 2 * edge)
+        signal[:edge], signal[-edge:] = signal[2 * edge : edge : -1], signal[-edge - 2 : -2 * edge - 2 : -1]
         self._spectrogram.fill(signal, out, squared=True)
-        np.log10(np.maximum(out, 1e-10, out=out), out=out)
-        np.maximum(out, out.max() - _DECADES, out=out)
-        out += 4
-        out /= 4
+        np.maximum(out, max(float(out.max()) * 10**-_DECADES, 1e-10), out=out)
+        np.log(out, out=out)  # (log10 + 4) / 4, by the logarithm that NumPy vectorises
+        out *= 1 / (4 * math.log(10))
+        out += 1
 
     def _padded_to(self, length: int, samples: int) -> ItemPlan:
         hop = self.hop_length

@@ -25,8 +25,8 @@ from mmproc.media.video.container import open_container
 
 Samples = NDArray[np.float32]
 
-BLOCK = 1 << 16
-"""Samples that are converted at once."""
+BLOCK = 1 << 14
+"""Samples that are converted at once: few enough to stay in the CPU's cache."""
 MARGIN_SECONDS = 0.05
 """More than the resampler's filter reaches to either side."""
 _WARM_UP_SECONDS = 1.0  # an MP3 frame borrows bits from earlier ones, and Opus takes a while to converge

@@ -36,6 +36,7 @@ QUICK_OPENING = {"max_probe_packets": "1"}
 _FIRST_FRAME_WITHIN = 64  # packets
 _LAST_PACKETS = 4  # an MP3's padding spans two, and a decoder needs one or two before them
 _KEPT_BYTES = 2_500_000  # a minute at MP3's highest rate
+_PACKETS_JOINED = 32  # under a second, which is as closely as damage is located
 _PACKETS_PER_MARK = 16
 _SHORTFALL_SECONDS = 0.2  # a stated length may count the delay and the padding
 _UNKNOWN_WAV_LENGTH = 0x7F000000  # programs that write to a pipe state about 2 or 4 GiB
@@ -105,7 +106,12 @@ def read_audio_track(source: Encoded, limits: Limits, damage: Damage) -> AudioTr
             damage.report(CUT_SHORT)
         if is_kept and track.end - track.start <= LONG_SECONDS:
             stream.codec_context.flush_buffers()
-            track.unread.append(Packets(walk.last_packets, stream.codec_context, tick_of(stream)))
+            packets = list(walk.last_packets)
+            track.unread.append(
+                Packets(
+                    packets if damage.allowed else _joined(packets), stream.codec_context, tick_of(stream)
+                )
+            )
         return track
 
 
@@ -171,6 +177,17 @@ class _Walk:
                     if frame.pts is not None:
                         start = frame.pts * self._tick
                         yield start, start + frame.samples / frame.sample_rate
+
+
+def _joined(packets: list[Any]) -> list[Any]:
+    """An MP3's packets as fewer and longer ones. The outermost state the delay and padding, and stay."""
+    if len(packets) <= 2 * _LAST_PACKETS:
+        return packets
+    middle, joined = packets[_LAST_PACKETS:-_LAST_PACKETS], []
+    for first in range(0, len(middle), _PACKETS_JOINED):
+        joined.append(av.Packet(b"".join(middle[first : first + _PACKETS_JOINED])))
+        joined[-1].pts = middle[first].pts
+    return [*packets[:_LAST_PACKETS], *joined, *packets[-_LAST_PACKETS:]]
 
 
 def _main_stream(container: InputContainer) -> AudioStream:
