@@ -30,7 +30,7 @@ from mmproc.protocols.config.tools import prompt_tools
 from mmproc.protocols.readouts import Classification, LabelTokens, Readout, ReadoutResult
 from mmproc.protocols.results import GenerationResult
 from mmproc.readouts.labels import Labeller
-from mmproc.readouts.retrieval import RELEVANT, Embedder, EmbedOptions, Reranker, input_list
+from mmproc.readouts.retrieval import RELEVANT, Embedder, EmbedOptions, Reranker, RerankOptions, input_list
 from mmproc.registry import ENCODINGS, family_name
 
 if TYPE_CHECKING:
@@ -202,7 +202,7 @@ class Engine:
         **processor_options: Any,
     ) -> list[float]:
         """For each document, in order: the probability that it is relevant to the query."""
-        reranker = Reranker(self.processor, instruction)
+        reranker = Reranker(self.processor, RerankOptions(instruction))
         (query,) = input_list("query", [query])
 
         def prepare(document: Any, **options: Any) -> tuple[ModelInputs, Readout]:

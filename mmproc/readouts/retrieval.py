@@ -66,6 +66,16 @@ class EmbedOptions:
             raise OptionError("give an instruction or a prompt_name, not both")
 
 
+@dataclass(frozen=True)
+class RerankOptions:
+    """The caller's choice. None stands for the checkpoint's."""
+
+    instruction: str | None = None
+
+    def __post_init__(self) -> None:
+        _check_instruction(self.instruction)
+
+
 class Embedder:
     """Turns inputs into prompts whose pooled output is their vector. Threads may share it."""
 
@@ -107,23 +117,26 @@ class Embedder:
             raise RequestError(
                 "an input with an instruction or system message of its own cannot take another"
             )
-        return self._processor(messages, **_over(self._layout.call_options, options)), self.pooling
+        return self._processor(messages, **self.call_options(options)), self.pooling
+
+    def call_options(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        """A call's keywords over the checkpoint's."""
+        return _over(self._layout.call_options, options)
 
 
 class Reranker:
     """Turns a query and a document into a prompt whose next token says if the document is relevant."""
 
-    def __init__(self, processor: MultiModalProcessor, instruction: str | None = None) -> None:
-        _check_instruction(instruction)
+    def __init__(self, processor: MultiModalProcessor, options: RerankOptions) -> None:
         self._processor = processor
         self._layout = layout = read_layout(processor.checkpoint) or _WITHOUT_LAYOUT
         if layout.pooling:
             raise OptionError(
                 f"{processor.checkpoint.name} is an embedding model and cannot rerank; compare its vectors"
             )
-        self._instruction = layout.default_prompt if instruction is None else instruction
+        self._instruction = layout.default_prompt if options.instruction is None else options.instruction
         self._judge = Labeller(processor, [RELEVANT, IRRELEVANT], both_cases=False)
-        self._template = layout.call_options.get("chat_template") or read_template(processor.checkpoint) or ""
+        self._template = read_template(processor.checkpoint) or ""
 
     def messages(self, query: Any, document: Any) -> list[Message]:
         """The conversation about one pair, of which each is anything that `as_parts` takes."""
@@ -137,11 +150,16 @@ class Reranker:
         """`messages` are this object's. The keywords are those of the processor's call."""
         if self._layout.verdict_ids is None:
             return self._judge.prepare(messages, **options)
-        options = _over(self._layout.call_options, options)
-        options["chat_template"] = _AS_PAIR + (options.get("chat_template") or self._template)
         relevant, irrelevant = self._layout.verdict_ids
         verdicts = LabelTokens({RELEVANT: ((relevant,),), IRRELEVANT: ((irrelevant,),)})
-        return self._processor(messages, **options), verdicts
+        return self._processor(messages, **self.call_options(options)), verdicts
+
+    def call_options(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        """A call's keywords over the checkpoint's."""
+        merged = _over(self._layout.call_options, options)
+        if self._layout.verdict_ids:
+            merged["chat_template"] = _AS_PAIR + (merged.get("chat_template") or self._template)
+        return merged
 
 
 def input_list(name: str, inputs: Any) -> list[Any]:

@@ -12,9 +12,17 @@ from mmproc.errors import LimitError, MMProcError, OptionWarning
 from mmproc.processing.request import Plan
 from mmproc.processor import MultiModalProcessor
 from mmproc.protocols.openai.requests import ChatRequest
+from mmproc.readouts.retrieval import Embedder, EmbedOptions, Reranker, RerankOptions
 
 # Without a family, planning is decoding, so a request is taken to be one 1080p picture in float32.
 _UNPLANNED_BYTES = 1920 * 1080 * 3 * 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadoutRequest(ChatRequest):
+    """One input of a request for vectors or reranking."""
+
+    task: EmbedOptions | RerankOptions
 
 
 class Order(NamedTuple):
@@ -56,15 +64,26 @@ class RequestPreparer:
         return Prepared(self.processor.count_tokens(request.messages, **options), request.config)
 
     def prepare(self, request: ChatRequest, options: Mapping[str, Any]) -> Prepared:
+        if isinstance(request, ReadoutRequest):
+            inputs, readout = self._reader(request).prepare(request.messages, **options)
+            return Prepared(len(inputs), request.config, inputs, readout=readout)
         if self.packer is not None:
             return self.packer(request, request.config, options)
         inputs = self.processor(request.messages, return_text_layers=True, **options)
         return Prepared(len(inputs), request.config, inputs)
 
+    def _reader(self, request: ReadoutRequest) -> Embedder | Reranker:
+        if isinstance(request.task, EmbedOptions):
+            return Embedder(self.processor, request.task)
+        return Reranker(self.processor, request.task)
+
     def _planned_bytes(self, order: Order) -> int:
         if not self.processor.is_native:
             return _UNPLANNED_BYTES
-        plan = self.processor.plan(order.request.messages, **order.call_options)
+        request, options = order.request, order.call_options
+        if isinstance(request, ReadoutRequest):
+            options = self._reader(request).call_options(options)
+        plan = self.processor.plan(request.messages, **options)
         if order.has_media_options:  # without any, an odd shape may pass the usual size
             self._check_item_sizes(plan)
         return plan.nbytes

@@ -28,6 +28,7 @@ from mmproc.server.intake import Intake
 from mmproc.server.metrics import Metrics
 from mmproc.server.options import ServerOptions
 from mmproc.server.response_events import ResponseWriter
+from mmproc.server.retrieval import RetrievalRoutes
 
 _STALLED_SECONDS = 600  # more than a CPU takes to read a long prompt
 
@@ -50,6 +51,8 @@ def create_app(backend: Backend, intake: Intake, options: ServerOptions) -> Fast
     app.add_exception_handler(MMProcError, _refusal)
     app.add_route("/v1/chat/completions", routes.chat_completions, ["POST"])
     app.add_route("/v1/responses", routes.responses, ["POST"])
+    app.add_route("/v1/embeddings", routes.retrieval.embeddings, ["POST"])
+    app.add_route("/v1/rerank", routes.retrieval.rerank, ["POST"])
     app.add_route("/v1/count_tokens", routes.count_tokens, ["POST"])
     app.add_route("/v1/models", routes.models, ["GET"])
     app.add_route("/v1/models/{name:path}", routes.model, ["GET"])
@@ -64,6 +67,7 @@ class _Routes:
         self._name = options.model_name
         self._metrics = metrics
         self._intake = intake
+        self.retrieval = RetrievalRoutes(backend, intake, self._name, self._events)
         self._device_fault: str | None = None
         self._num_answering = 0
         self._last_progress = 0.0
