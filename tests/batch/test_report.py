@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shutil
 import subprocess
 from html.parser import HTMLParser
@@ -21,6 +20,7 @@ from mmproc.errors import OptionError
 from tests.batch.helpers import write_archive
 from tests.batch.scripted import completion, run_scripted, write_output
 from tests.support.media import SAMPLES
+from tests.support.waiting import wait_until
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 HOSTILE = "</pre><script>document.title='ran'</script><img src=x onerror=\"document.title='ran'\">&amp;"
@@ -119,21 +119,43 @@ def test_differences_are_marked_where_they_are():
 
 
 def in_chromium(report, script):
-    """The value of a script on the loaded page. It runs in a frame's parent, since the page allows none."""
-    probe = report.with_name("probe.html")
-    probe.write_text(f"""<iframe src="{report.name}" width="1400" height="900"></iframe><script>
-        onload = () => setTimeout(() => {{
-            const page = frames[0].document, all = selector => [...page.querySelectorAll(selector)];
-            document.body.textContent = JSON.stringify({script});
-        }}, 2000)</script>""")
+    """The value of a script, once the page and its first picture have loaded.
+
+    This speaks the DevTools protocol on a pipe, since `--dump-dom` turns lazy loading off.
+    """
     flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
-    flags += (
-        "--disable-component-update --disable-sync --allow-file-access-from-files --window-size=1500,1000 "
-    )
-    flags += "--virtual-time-budget=60000 --dump-dom" + (" --no-sandbox" if os.geteuid() == 0 else "")
-    command = [CHROMIUM, *flags.split(), f"--user-data-dir={report.parent / 'profile'}", probe.as_uri()]
-    dom = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    return json.loads(re.search("<body>(.*)</body>", dom, re.DOTALL)[1])
+    flags += "--disable-component-update --disable-sync --window-size=1400,900 --remote-debugging-pipe"
+    flags += " --no-sandbox" if os.geteuid() == 0 else ""
+    command = [CHROMIUM, *flags.split(), f"--user-data-dir={report.parent / 'profile'}", "about:blank"]
+    piped = ["sh", "-c", 'exec "$@" 3<&0 4>&1 >/dev/null 2>&1', "sh", *command]
+    with subprocess.Popen(piped, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as browser:
+        session = {}
+
+        def call(method, **params):
+            browser.stdin.write(
+                json.dumps({"id": 1, "method": method, "params": params, **session}).encode() + b"\0"
+            )
+            browser.stdin.flush()
+            reply = {}
+            while "id" not in reply:  # events have none
+                reply = json.loads(bytes(iter(lambda: ord(browser.stdout.read(1)), 0)))
+            return reply.get("result", {})
+
+        def value(script):
+            expression = f"(all => ({script}))(selector => [...document.querySelectorAll(selector)])"
+            return (
+                call("Runtime.evaluate", expression=expression, returnByValue=True)
+                .get("result", {})
+                .get("value")
+            )
+
+        try:
+            target = call("Target.createTarget", url=report.as_uri())
+            session |= call("Target.attachToTarget", **target, flatten=True)
+            wait_until(lambda: value('document.readyState == "complete" && all("img")[0]?.naturalWidth'))
+            return value(script)
+        finally:
+            browser.terminate()
 
 
 @pytest.mark.slow
@@ -155,7 +177,7 @@ def test_chromium_shows_10000_rows_lays_out_only_those_in_view_and_runs_nothing(
     seen = in_chromium(
         tmp_path / "report.html",
         """{
-            title: page.title,
+            title: document.title,
             rows: all("article").length,
             injected: all("script, [onerror]").length,
             loaded: all("img").map(e => e.naturalWidth != 0),
