@@ -50,7 +50,8 @@ INLINE void butterfly(Complex *v, int radix) {
         v[3] = (Complex){b.re - d.im, b.im + d.re};
     } else {
         // The cosines and sines of a fifth and of two fifths of a turn.
-        const double c1 = 0.30901699437494745, c2 = -0.8090169943749475, s1 = 0.9510565162951535, s2 = 0.5877852522924731;
+        const double c1 = 0.30901699437494745, c2 = -0.8090169943749475;
+        const double s1 = 0.9510565162951535, s2 = 0.5877852522924731;
         Complex o = {v[0].re, v[0].im};
         Complex a = {v[1].re + v[4].re, v[1].im + v[4].im}, b = {v[1].re - v[4].re, v[1].im - v[4].im};
         Complex c = {v[2].re + v[3].re, v[2].im + v[3].im}, d = {v[2].re - v[3].re, v[2].im - v[3].im};

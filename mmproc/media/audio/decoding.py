@@ -7,7 +7,7 @@ import math
 import os
 import time
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, BinaryIO, cast
 
@@ -25,25 +25,27 @@ from mmproc.media.video.container import open_container
 
 Samples = NDArray[np.float32]
 
-BLOCK = 1 << 14
+BLOCK = 1 << 15
 """Samples that are converted at once: few enough to stay in the CPU's cache."""
 MARGIN_SECONDS = 0.05
 """More than the resampler's filter reaches to either side."""
+_SAMPLE_TYPES = {"u8": "u1", "s16": "i2", "s32": "i4", "s64": "i8", "flt": "f4", "dbl": "f8"}
 _WARM_UP_SECONDS = 1.0  # an MP3 frame borrows bits from earlier ones, and Opus takes a while to converge
 _USUAL_JITTER_SECONDS = 0.05  # a frame further than this from where the last one ended follows a gap
 _JITTER_SECONDS = {"flac": 0.001, "ogg": 0.05}
 """The formats in which a gap is damage: their demuxers drop what fails its checksum, and say nothing."""
 
 
-def to_mono(channels: NDArray[Any]) -> Samples:
+def to_mono(channels: NDArray[Any] | Sequence[NDArray[Any]]) -> Samples:
     """The mean of (channels, samples). Integers span −1 to 1, so unsigned ones are silent midway."""
+    dtype = channels[0].dtype
     mono: Samples = channels[0].astype(np.float32)
     for channel in channels[1:]:
         mono += channel
-    full_scale = 1 if channels.dtype.kind == "f" else 2 ** (8 * channels.dtype.itemsize - 1)
+    full_scale = 1 if dtype.kind == "f" else 2 ** (8 * dtype.itemsize - 1)
     if full_scale * len(channels) != 1:
         mono *= np.float32(1 / (full_scale * len(channels)))
-    if channels.dtype.kind == "u":
+    if dtype.kind == "u":
         mono -= 1
     return mono
 
@@ -69,11 +71,11 @@ class Resampler:
             frame = av.AudioFrame.from_ndarray(samples[None], "flt", "mono")
             frame.sample_rate = self._rate
             for resampled in self._filter.resample(frame):
-                self._place(resampled.to_ndarray()[0])
+                self._place(_channels(resampled)[0])
 
     def finish(self) -> None:
         for resampled in self._filter.resample(None) if self._filter else ():
-            self._place(resampled.to_ndarray()[0])
+            self._place(_channels(resampled)[0])
 
     def _place(self, samples: NDArray[Any]) -> None:
         start, self._position = self._position, self._position + len(samples)
@@ -108,9 +110,15 @@ class _FrameRun:
 
     def _convert(self) -> None:
         if (block := self._waiting.read()) is not None:
-            values = block.to_ndarray()
-            channels = values if block.format.is_planar else values.reshape(block.samples, -1).T
-            self._resampler.write(to_mono(channels))
+            self._resampler.write(to_mono(_channels(block)))
+
+
+def _channels(frame: av.AudioFrame) -> Sequence[NDArray[Any]]:
+    """Views of a frame's samples. PyAV's `to_ndarray` would copy them."""
+    dtype, count = _SAMPLE_TYPES[frame.format.name.removesuffix("p")], frame.layout.nb_channels
+    if frame.format.is_planar:
+        return [np.frombuffer(plane, dtype, frame.samples) for plane in frame.planes]
+    return list(np.frombuffer(frame.planes[0], dtype, frame.samples * count).reshape(-1, count).T)
 
 
 def decode_into(
