@@ -67,7 +67,7 @@ INLINE void butterfly(Complex *v, int radix) {
     }
 }
 
-// One pass of Stockham's transform: `stride` interleaved transforms of `length` points each become `radix` shorter ones.
+// One pass of Stockham's transform. Each of `stride` interleaved ones of `length` becomes `radix` shorter ones.
 INLINE void pass(const Complex *x, Complex *y, int length, int stride, int radix, const double *turns) {
     int shorter = length / radix;
     for (int p = 0; p < shorter; p++)
@@ -90,7 +90,8 @@ FOR_EACH_CPU static void run(const Job *job, Complex *work) {
     for (Py_ssize_t first = 0; first < job->frames; first += LANES) {
         int count = job->frames - first < LANES ? (int)(job->frames - first) : LANES;
         const float *starts[LANES];
-        for (int lane = 0; lane < LANES; lane++) starts[lane] = job->signal + (first + (lane < count ? lane : 0)) * job->hop;
+        for (int lane = 0; lane < LANES; lane++)
+            starts[lane] = job->signal + (first + (lane < count ? lane : 0)) * job->hop;
         Complex *x = work, *y = work + half;
         Lanes *samples = (Lanes *)x;
         for (int i = 0; i < job->frame; i++) {

@@ -40,6 +40,7 @@ def test_folders_tables_and_archives_give_their_sound(recordings, tmp_path):
     model = hearer("gemma4_unified").folder
     with tarfile.open(tmp_path / "set.tar", "w") as archive:
         archive.add(recordings / "a.wav", "0001.wav")
+    (tmp_path / "late.mkv").write_bytes(film(2, noisy(2.5)))
     (tmp_path / "clips.csv").write_text("recording,start_time\nin/a.wav,0:00.5\n")
     (tmp_path / "both.csv").write_text("image,audio\ncat.png,in/b.mp3\n")
     (tmp_path / "two.csv").write_text("first,second\nin/a.wav,in/b.mp3\n")
@@ -47,13 +48,15 @@ def test_folders_tables_and_archives_give_their_sound(recordings, tmp_path):
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     for name, options, expected in [
         ("in", {}, [[(0, 2)], [(0, 1)], ["video", (0, 1)]]),
+        ("late.mkv", {"every": 1}, [["video", (0, 1)], ["video", (1, 2.5)]]),
+        ("in/a.wav", {"every": 1.5}, [[(0, 1.5)], [(1.5, 2)]]),
         ("set.tar", {}, [[(0, 2)]]),
         ("clips.csv", {}, [[(0.5, 2)]]),
         ("both.csv", {}, [["image", (0, 1)]]),
         ("two.csv", {"audio_column": "second"}, [[(0, 1)]]),
         ("rows.jsonl", {}, [["video"], [(0, 0.5), (0, 0.5)]]),
     ]:
-        out = tmp_path / f"out-{name}"
+        out = tmp_path / f"out-{name.replace('/', '-')}"
         summary = preprocess(model, tmp_path / name, out, prompt="What is said?", workers=1, **options)
         assert not summary.failed and not summary.without_sound and heard(out) == expected, name
 

@@ -86,13 +86,15 @@ def test_sound_that_starts_late_keeps_its_time_in_the_video():
 @pytest.mark.parametrize(("form", "codec"), [("mp4", "aac"), ("mov", "pcm_s16le"), ("mp4", "libmp3lame")])
 def test_a_videos_track_is_in_step_with_its_frames(form, codec):
     data = film(4, sweep(4), form=form, codec=codec)
-    assert len(load_audio(data)) == 4 * RATE
+    assert 0 <= len(load_audio(data)) - 4 * RATE <= (576 if codec == "libmp3lame" else 0)  # unstated padding
     np.testing.assert_allclose(load_audio(data, start_time=2.5, end_time=3), sweep(0.5, start=2.5), atol=0.1)
 
 
 def test_an_mp3_that_changes_its_rate_and_channels_midway_keeps_its_pitch():
     bare = {"write_xing": "0", "id3v2_version": "0"}
-    tones = [np.sin(np.arange(2 * rate, dtype=np.float32) * 2 * np.pi * 500 / rate) for rate in (44_100, 32_000)]
+    tones = [
+        np.sin(np.arange(2 * rate, dtype=np.float32) * 2 * np.pi * 500 / rate) for rate in (44_100, 32_000)
+    ]
     first = encoded(tones[0], 44_100, "mp3", "libmp3lame", "stereo", **bare)
     joined = load_audio(first + encoded(tones[1], 32_000, "mp3", "libmp3lame", "mono", **bare))
     assert len(joined) == pytest.approx(4 * RATE, abs=3000)

@@ -19,6 +19,7 @@ from mmproc.processing.parts import MediaPart
 SOUND_LEFT_OUT = "left out the sound of the video at "
 """How the sentence in `changes` begins. Outputs and shards have no other record of it, so it is fixed."""
 
+_ROUNDING_SECONDS = 0.001
 _SILENCE = AudioHeader("", duration=0)
 _UNREAD = AudioHeader("", duration=1)  # a stream that only had to be noticed
 
@@ -85,4 +86,7 @@ def _silent(video: Item) -> Item:
     """The item of the video's sound, over the same seconds, before it is known to have any."""
     assert video.part.sound is not None
     times = {name: video.options[name] for name in ("start_time", "end_time") if name in video.options}
+    assert video.header.clip is not None
+    if abs(times.get("end_time", 0) - video.header.clip.end) <= _ROUNDING_SECONDS:
+        times.pop("end_time", None)  # the last window of a video has any sound that outlasts its frames
     return Item(video.part.sound, {**times, "of_video": True}, _SILENCE, video.known_digest, video.source)
