@@ -63,7 +63,7 @@ def test_per_page_also_splits_a_rows_own_document(tmp_path):
     assert value(rows[1])["pages"] == "3" and "no page 4" in value(rows[2]).message
 
 
-@pytest.mark.parametrize("name", ["clip.mp4", "clip.mkv"])
+@pytest.mark.parametrize("name", ["clip.mp4", pytest.param("clip.mkv", marks=pytest.mark.slow)])
 def test_each_window_has_its_own_frames_and_their_true_times(checkpoint, tmp_path, name):
     (videos := tmp_path / "videos").mkdir()
     write_clock(videos / name, 25)

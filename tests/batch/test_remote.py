@@ -34,6 +34,7 @@ from mmproc.protocols.openai.responses import Failure
 from tests.anymodel.strangers import shared
 from tests.batch.helpers import (
     SHORT,
+    answers,
     chat,
     line_count,
     questions,
@@ -174,6 +175,15 @@ def test_mmproc_serve_answers_a_job_as_it_answers_the_original_files(model, fold
                 [choice["message"]["content"] for choice in each["choices"]] for each in (answer, direct)
             ]
             assert texts[0] == texts[1], name
+
+        sampled = bodies["sampled"] | {"max_tokens": 520}
+        rows = [{"id": "streamed", **sampled}, {"id": "whole", "stop_loops": False, **sampled}]
+        rows.append({"id": "loop", "prompt": "Hi", "logit_bias": {"70": 100}})
+        run_batch(model, rows, folder / "long.jsonl", base_url=f"{served.url}/v1")
+        long = answers(folder / "long.jsonl")
+        assert long["loop"]["code"] == "answer_looped" and long["streamed"]["usage"] == long["whole"]["usage"]
+        for ours, whole in zip(long["streamed"]["choices"], long["whole"]["choices"], strict=True):
+            assert ours | {"message": {"refusal": None, **ours["message"]}} == whole
 
 
 def test_pictures_are_upright_lossless_and_of_the_planned_size(model, tmp_path):
