@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 from mmproc.errors import OptionError, located
 from mmproc.image_processors import ImageProcessor
-from mmproc.media import VideoReader, open_soundtrack
+from mmproc.media import open_soundtrack
 from mmproc.media.sources.base import Encoded
 from mmproc.processing.items.loader import Loader, uuid_miss
 from mmproc.processing.items.opening import Item, Opener
 from mmproc.processing.items.uuids import from_record, to_record
 from mmproc.processing.kinds.audio import AudioHeader
-from mmproc.processing.kinds.video import SOUND_OPTION
+from mmproc.processing.kinds.video import SOUND_OPTION, VideoHeader
 from mmproc.processing.parts import MediaPart
 
 SOUND_LEFT_OUT = "left out the sound of the video at "
@@ -21,7 +21,6 @@ SOUND_LEFT_OUT = "left out the sound of the video at "
 
 _ROUNDING_SECONDS = 0.001
 _SILENCE = AudioHeader("", duration=0)
-_UNREAD = AudioHeader("", duration=1)  # a stream that only had to be noticed
 
 
 @dataclass(frozen=True)
@@ -39,47 +38,39 @@ class Soundtracks:
         sounds, left_out = [], {}
         for video in items:
             part = video.part
-            if part.sound is None:
+            if not isinstance(video.header, VideoHeader) or video.options.get(SOUND_OPTION) is False:
                 continue
-            if self.deafness and video.options.get(SOUND_OPTION):
+            if self.deafness is None:
+                sound = self._recall(video) if video.reader is None else self._open(video, remember)
+                assert isinstance(sound.header, AudioHeader)
+                if sound.header.window(self.family, sound.options):
+                    sounds.append(sound)
+            elif video.options.get(SOUND_OPTION):
                 raise OptionError(f"{part.where}: its sound is asked for, but {self.deafness}")
-            if video.options.get(SOUND_OPTION) is False:
-                continue
-            sound = self._recall(video) if video.reader is None else self._open(video, remember)
-            assert isinstance(sound.header, AudioHeader)
-            if self.deafness and sound.header.duration:
+            elif video.header.has_sound:
                 left_out[part] = f"{SOUND_LEFT_OUT}{part.where}, since {self.deafness}"
-            elif not self.deafness and sound.header.window(self.family, sound.options):
-                sounds.append(sound)
         return sounds, left_out
 
     def _open(self, video: Item, remember: bool) -> Item:
-        sound = _silent(video)
-        if isinstance(video.reader, VideoReader) and video.reader.has_sound:
-            assert isinstance(video.source, Encoded)
-            if self.deafness:
-                sound.header = _UNREAD
-            else:
-                allowed = self.opener.decoding.allow_damaged
-                with located(sound.part.where):
-                    reader = open_soundtrack(video.source, self.opener.limits, allow_damaged=allowed)
-                sound.header, sound.reader = AudioHeader.of(reader) if reader else _SILENCE, reader
-        needs_record = not self.deafness or sound.header is _UNREAD
-        if remember and needs_record and video.part.uuid is not None and self.loader.cache is not None:
+        sound, allowed = _silent(video), self.opener.decoding.allow_damaged
+        assert isinstance(video.header, VideoHeader)
+        if video.header.has_sound and isinstance(video.source, Encoded):
+            with located(sound.part.where):
+                reader = open_soundtrack(video.source, self.opener.limits, allow_damaged=allowed)
+            sound.header, sound.reader = AudioHeader.of(reader) if reader else _SILENCE, reader
+        if remember and video.part.uuid is not None and self.loader.cache is not None:
             self.loader.cache.put({self._key(video): to_record(sound)})
         return sound
 
     def _recall(self, video: Item) -> Item:
         assert self.loader.cache is not None
         sound, (record,) = _silent(video), self.loader.cache.get([self._key(video)])
-        if record is not None:
-            return from_record(record, sound.part, sound.options)
-        if self.deafness:
-            return sound
-        raise uuid_miss([video.part])
+        if record is None:
+            raise uuid_miss([video.part])
+        return from_record(record, sound.part, sound.options)
 
     def _key(self, video: Item) -> str:
-        return self.loader.keys.of_uuid("unheard sound" if self.deafness else "sound", video.digest().hex())
+        return self.loader.keys.of_uuid("sound", video.digest().hex())
 
 
 def _silent(video: Item) -> Item:

@@ -36,6 +36,8 @@ class VideoHeader(SourceHeader):
     """The video is a list or array of frames, which are all kept unless an option asks for fewer."""
     fps_is_source_rate: bool
     """The frames came with no other timing, so the `fps` option is their rate, not one to sample at."""
+    has_sound: bool = False
+    """Its file has an audio stream. A record from before mmproc read audio always says that it has none."""
 
 
 class VideoKind(MediaKind[VideoHeader, VideoReader]):
@@ -93,6 +95,7 @@ class VideoKind(MediaKind[VideoHeader, VideoReader]):
             clip=clip,
             given_frames=source.holds_frames,
             fps_is_source_rate=fps_is_source_rate,
+            has_sound=video.has_sound,
         )
         return header, video
 
@@ -135,9 +138,14 @@ class VideoKind(MediaKind[VideoHeader, VideoReader]):
         return reader.frames(plan.frames.indices)
 
     def store_header(self, header: VideoHeader) -> StoredHeader:
-        """The bytes are the frames' times, as little-endian float64."""
+        """The bytes are the frames' times, as little-endian float64.
+
+        Only a file has sound, and its `fps_is_source_rate` is false. So null there stands for sound, and
+        earlier releases that share the cache still read the record rightly.
+        """
         clip = header.clip
-        reading = [header.decoder, header.page, header.given_frames, header.fps_is_source_rate]
+        last = None if header.has_sound else header.fps_is_source_rate
+        reading = [header.decoder, header.page, header.given_frames, last]
         timing = [clip.fps, clip.duration, clip.constant_rate]
         return [header.size, reading, timing], clip.times.astype("<f8").tobytes()
 
@@ -149,7 +157,8 @@ class VideoKind(MediaKind[VideoHeader, VideoReader]):
             page,
             clip=Clip(np.frombuffer(seconds, "<f8"), *timing),
             given_frames=given_frames,
-            fps_is_source_rate=fps_is_source_rate,
+            fps_is_source_rate=bool(fps_is_source_rate),
+            has_sound=fps_is_source_rate is None,
         )
 
     def agrees(self, header: VideoHeader, options: MediaOptions, own: Mapping[str, Any]) -> bool:
