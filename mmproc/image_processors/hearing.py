@@ -16,9 +16,9 @@ from mmproc.image_processors.media_options import SAMPLING
 from mmproc.image_processors.plan import ItemPlan
 
 try:
-    from mmproc.kernel._spectrogram import mel_spectra
+    from mmproc.kernel import _spectrogram
 except ImportError:  # it is not built on Windows, where NumPy does its work
-    mel_spectra = None  # type: ignore[assignment]
+    _spectrogram = None  # type: ignore[assignment]
 
 Floats = NDArray[np.float32]
 
@@ -72,7 +72,7 @@ class MelSpectrogram:
     def fill(self, signal: Floats, out: Floats, *, squared: bool) -> None:
         """Fill (frames, filters) with magnitudes or their squares. Frame i starts at sample i · hop."""
         tables = self._window, self._turns, self._filters, self._bounds
-        if mel_spectra is not None and mel_spectra(signal, *tables, out, self._hop, squared):
+        if _spectrogram is not None and _spectrogram.mel_spectra(signal, *tables, out, self._hop, squared):
             return
         frames = sliding_window_view(signal, len(self._window))[:: self._hop][: len(out)]
         for first in range(0, len(out), _FRAMES_AT_ONCE):
