@@ -22,7 +22,8 @@ def multimodal_inputs(inputs: ModelInputs, encoding: Encoding) -> dict[str, Any]
     items = inputs.items
     if others := {item.modality for item in items} - {"image", "video"}:
         raise RequestError(
-            f"FastDeploy's interface has no fields for {min(others)}; call the processor instead"
+            f"FastDeploy's interface has no fields for {min(others)}; call the processor instead, "
+            'or leave a video\'s sound out with "audio": false'
         )
     result: dict[str, Any] = {
         "input_ids": inputs.input_ids,

@@ -36,7 +36,8 @@ class Hearing(ABC):
     def of(cls, settings: Mapping[str, Any]) -> Hearing:
         """From a feature extractor's saved settings, whose names the fields have."""
         known = {name: value for name, value in settings.items() if name in cls.__dataclass_fields__}
-        return cls(**{name: tuple(each) if isinstance(each, list) else each for name, each in known.items()})
+        known |= {name: tuple(value) for name, value in known.items() if isinstance(value, list)}
+        return cls(**known)
 
     @abstractmethod
     def plan(self, samples: int, longest: int) -> ItemPlan:

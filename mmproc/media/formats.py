@@ -29,6 +29,8 @@ _OTHER_SIGNATURES = {
     AUDIO: (
         rb"(RIFF|RF64)....WAVE|fLaC|ID3[\x02-\x04]\0|\xff[\xe2\xe3\xf0-\xf3\xf8-\xfb]|....ftypM4[AB] "
         rb"|FORM....AIF[FC]|caff\0\x01|#!AMR|OggS\0\x02.{22}(Opus|\x01vor|\x7fFLA)"
+        # A WebM whose tracks, all listed before its first cluster, are of sound alone.
+        rb"|\x1a\x45\xdf\xa3(?!.*\x86.V_)(?>.*?\x86.A_).*\x1f\x43\xb6\x75"
     ),
     VIDEO: rb"....(ftyp|moov|mdat)|\x1a\x45\xdf\xa3|RIFF....AVI |FLV\x01",
     "an SVG drawing": rb"\s*<svg",

@@ -41,6 +41,8 @@ def test_folders_tables_and_archives_give_their_sound(recordings, tmp_path):
     with tarfile.open(tmp_path / "set.tar", "w") as archive:
         archive.add(recordings / "a.wav", "0001.wav")
     (tmp_path / "late.mkv").write_bytes(film(2, noisy(2.5)))
+    (tmp_path / "browser").mkdir()
+    (tmp_path / "browser/memo.webm").write_bytes(encoded(noisy(1), RATE, "webm", "libopus", live="1"))
     (tmp_path / "clips.csv").write_text("recording,start_time\nin/a.wav,0:00.5\n")
     (tmp_path / "both.csv").write_text("image,audio\ncat.png,in/b.mp3\n")
     (tmp_path / "two.csv").write_text("first,second\nin/a.wav,in/b.mp3\n")
@@ -50,6 +52,7 @@ def test_folders_tables_and_archives_give_their_sound(recordings, tmp_path):
         ("in", {}, [[(0, 2)], [(0, 1)], ["video", (0, 1)]]),
         ("late.mkv", {"every": 1}, [["video", (0, 1)], ["video", (1, 2.5)]]),
         ("in/a.wav", {"every": 1.5}, [[(0, 1.5)], [(1.5, 2)]]),
+        ("browser", {}, [[(0, pytest.approx(1, abs=0.002))]]),
         ("set.tar", {}, [[(0, 2)]]),
         ("clips.csv", {}, [[(0.5, 2)]]),
         ("both.csv", {}, [["image", (0, 1)]]),

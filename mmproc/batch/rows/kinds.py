@@ -66,6 +66,8 @@ def kind_of_content(head: bytes) -> str | None:
 
 def name_says_nothing(name: str) -> bool:
     """Whether only its content can tell what a file is, as with `IMG_0002` or `a.jpg_large`."""
+    if name.lower().endswith(".webm"):  # as which browsers save sound too
+        return True
     return kind_of_name(name) is None and name.rpartition(".")[2].lower() not in _NO_MEDIA_EXTENSIONS
 
 

@@ -20,8 +20,8 @@ _XML_POINTS = r'<points?(?P<numbers>(?:\s+[xy]\d*="[\d.]+")++)[^<>]*>(?P<label>[
 class Qwen2Encoding(GridEncoding):
     """An item is one run between the vision tokens that the template writes."""
 
-    openers = ("<|vision_start|>",)
-    closers = ("<|vision_end|>",)
+    openers: Sequence[str] = ("<|vision_start|>",)
+    closers: Sequence[str] = ("<|vision_end|>",)
     packable = True
     grounding_tokens = tuple(
         f"<|{name}_{edge}|>" for name in ("object_ref", "box", "quad") for edge in ("start", "end")

@@ -116,9 +116,10 @@ class _FrameRun:
 def _channels(frame: av.AudioFrame) -> Sequence[NDArray[Any]]:
     """Views of a frame's samples. PyAV's `to_ndarray` would copy them."""
     dtype, count = _SAMPLE_TYPES[frame.format.name.removesuffix("p")], frame.layout.nb_channels
+    planes: Any = frame.planes
     if frame.format.is_planar:
-        return [np.frombuffer(plane, dtype, frame.samples) for plane in frame.planes]
-    return list(np.frombuffer(frame.planes[0], dtype, frame.samples * count).reshape(-1, count).T)
+        return [np.frombuffer(plane, dtype, frame.samples) for plane in planes]
+    return list(np.frombuffer(planes[0], dtype, frame.samples * count).reshape(-1, count).T)
 
 
 def decode_into(
