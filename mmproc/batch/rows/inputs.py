@@ -154,7 +154,7 @@ def _from_files(
     kind = kind_of_name(names)
     if name_says_nothing(names) and options.prompt is not None and not options.reads_columns:
         head = folder.head(names)
-        kind = None if head.lstrip().startswith((b"{", b"[")) else kind_of_content(head)
+        kind = None if head.lstrip().startswith((b"{", b"[")) else kind_of_content(head) or kind
     if kind in MEDIA_FILES:
         return RowSource(media_reader(folder, {names: kind}, label, options), options, folder.base_dir), True
     return _from_rows(InputFile(folder, names, label), options, job)

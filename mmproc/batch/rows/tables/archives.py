@@ -192,7 +192,7 @@ def _member(name: str, size: int, read: Callable[[int], bytes], limits: Limits) 
     kind = kind_of_name(name)
     if name_says_nothing(name):
         try:
-            kind = kind_of_content(read(min(size, HEAD_BYTES)))
+            kind = kind_of_content(read(min(size, HEAD_BYTES))) or kind
         except MediaError:  # it may be a picture, so it gets a row to fail
             kind = "image"
     return Member(name, kind, read_whole)
