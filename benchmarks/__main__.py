@@ -15,7 +15,16 @@ from benchmarks.harness import UPDATE_DOCS, Settings, print_table
 
 # Each part is a module here with a function `run(settings)`.
 PREPROCESSING = ["images", "video", "startup", "threads", "families", "fast_decode", "audio", "kernel"]
-GENERATION = ["generation", "engines", "engine_agreement", "drafts", "hybrid", "gpu_check", "server"]
+GENERATION = [
+    "generation",
+    "engines",
+    "engine_agreement",
+    "drafts",
+    "hybrid",
+    "readouts",
+    "gpu_check",
+    "server",
+]
 PARTS = [*PREPROCESSING, "loader", "scaling", "cache", "batch", "fetch", *GENERATION]
 PACKAGES = ["transformers", "torch", "torchvision", "torchcodec", "qwen-vl-utils", "pillow", "av"]
 

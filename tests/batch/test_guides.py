@@ -75,3 +75,19 @@ def test_smolvlm2_captions_the_sample_clip_window_by_window(follow):
         cues = [(cue.pts * cue.time_base, bytes(cue).decode()) for cue in subtitles.demux() if cue.size]
     (first_start, first), (second_start, second) = cues
     assert (first_start, second_start) == (0, 2) and "cat" in first and "rocket" in second
+
+
+@pytest.mark.slow
+@pytest.mark.real_model
+def test_smolvlm2_sorts_the_sample_photos(follow):
+    assert follow("sorting.md").count("4 rows: 4 succeeded, 0 failed") == 2
+    with open("sorted.csv", encoding="utf-8-sig", newline="") as file:
+        labels = {row["custom_id"]: row["label"] for row in csv.DictReader(file)}
+    assert labels == {
+        "astronaut.jpg": "astronaut",
+        "cat.jpg": "animal",
+        "coffee.jpg": "drink",
+        "rocket.jpg": "rocket",
+    }
+    ranked = pq.read_table("ranked.parquet").sort_by([("yes", "descending")])
+    assert ranked["custom_id"][0].as_py() == "cat.jpg"
