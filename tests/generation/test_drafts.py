@@ -4,11 +4,14 @@ import json
 import random
 from functools import cache
 
+import numpy as np
 import pytest
 
-from mmproc import GenerationConfig
+from mmproc import GenerationConfig, MultiModalProcessor
+from mmproc.batch import Shards, preprocess, run_batch
 from mmproc.errors import OptionError
 from mmproc.generation.decoding.drafts import Drafter, Guess, share_rows
+from mmproc.media.documents.pdf import Pdf
 from mmproc.protocols.openai.requests import parse_chat_request
 from mmproc.protocols.openai.responses import chat_completion
 from tests.generation.audit import audit
@@ -26,6 +29,9 @@ from tests.generation.support import (
     script,
     shared_engine,
 )
+from tests.media.pdfs import pdf
+from tests.support.checkpoints import tiny_checkpoint
+from tests.support.media import photo
 
 WINDOWED, SHARED_KV, RECURRENT = "gemma3", "gemma4", "qwen3_5"
 GREEDY = GenerationConfig(max_new_tokens=40, do_sample=False, logprobs=2)
@@ -111,11 +117,13 @@ def test_churn_with_drafts_loses_no_page_and_changes_no_answer(name, monkeypatch
     assert_same([again], plain.generate([longer], GREEDY.update(max_new_tokens=1)))
 
 
-def run_alone(engine, monkeypatch, text, **options):
+def run_alone(engine, monkeypatch, text, *parts, **options):
     """The result of a model that writes this text, and how many steps it took."""
     with monkeypatch.context() as patches:
         script(engine, patches, text)
-        engine.add_request(chat("Copy it."), GenerationConfig(do_sample=False, max_new_tokens=400, **options))
+        engine.add_request(
+            chat(*parts, "Copy it."), GenerationConfig(do_sample=False, max_new_tokens=400, **options)
+        )
         outputs = []
         while engine.num_unfinished:
             outputs.append(engine.step())
@@ -140,6 +148,75 @@ def test_a_prediction_saves_steps_and_is_counted(monkeypatch):
     assert steps < unaided / 2
     assert result.usage.accepted_prediction_tokens > length * 0.7
     assert result.usage.rejected_prediction_tokens >= 5
+
+
+def prose_page():
+    """PROSE on three lines, of which one ends in the middle of a word."""
+    lines = "The quick brown fox jumps over the la-", "zy dog, and then it naps", "by a warm wall until six."
+    shown = " T* ".join(f"({line}) Tj" for line in lines)
+    font = "/Resources << /Font << /F << /Type /Font /Subtype /Type1 /BaseFont /Helvetica >> >> >>"
+    return pdf([f"BT /F 9 Tf 11 TL 10 120 Td {shown} ET"], page=font)
+
+
+def test_a_pages_text_layer_saves_steps(monkeypatch):
+    text, page = f"[page 1] {PROSE}", {"type": "document", "document": prose_page(), "dpi": 36}
+    _, unaided = run_alone(shared_engine(), monkeypatch, text)
+    result, steps = run_alone(shared_engine(), monkeypatch, text, page)
+    assert steps < unaided / 2
+    assert not result.usage.accepted_prediction_tokens
+
+
+def test_a_text_layer_is_read_once_and_only_if_it_is_asked_for(monkeypatch):
+    reads, real = [], Pdf.text
+    monkeypatch.setattr(Pdf, "text", lambda *arguments: reads.append(1) or real(*arguments))
+    own = MultiModalProcessor.from_pretrained(tiny_checkpoint(QWEN))
+    page = {"type": "image", "image": prose_page(), "uuid": "page"}
+    assert own(chat(page)).items[0].text_layer == "" and not reads
+    for part in page, page, {"type": "image", "uuid": "page"}:
+        inputs = own(chat(part, {"type": "image", "image": photo(60, 60)}), return_text_layers=True)
+        assert [item.text_layer for item in inputs.items] == [PROSE, ""]
+    assert len(reads) == 1
+
+
+@pytest.mark.slow
+def test_text_layers_and_predictions_pass_through_workers_and_shards(tmp_path):
+    (tmp_path / "page.pdf").write_bytes(prose_page())
+    row = {"prompt": "Read.", "image": str(tmp_path / "page.pdf"), "max_tokens": 3}
+    rows = [
+        {**row, "prediction": {"type": "content", "content": PROSE}},
+        {**row, "prediction": 7},  # a dataset's own column
+        {**row, "completion": "for training"},
+    ]
+    preprocess(tiny_checkpoint(QWEN), rows, tmp_path / "shards", workers=1)
+    shards = Shards(tmp_path / "shards")
+    assert [inputs.items[0].text_layer for inputs in shards] == [PROSE, PROSE, ""]
+    assert shards.config(0).prediction == PROSE
+
+    assert run_batch(tiny_checkpoint(QWEN), rows[:2], tmp_path / "out.jsonl", workers=1).failed == 0
+    lines = (tmp_path / "out.jsonl").read_text().splitlines()
+    assert sorted("rejected_prediction_tokens" in line for line in lines) == [False, True]
+
+
+@pytest.mark.parametrize("name", ["smolvlm", QWEN])
+def test_pixels_that_repeat_pass_the_tower_once(name, monkeypatch):
+    """Two pages that are white but for a corner, and the first again from a file of other bytes."""
+    first, second = np.full((2, 300, 300, 3), 255, np.uint8)
+    first[:20, :20], second[-20:, -20:] = photo(20, 20), photo(20, 20, 1)
+    again = np.dstack([first, np.full((300, 300), 255, np.uint8)])
+    pages = [processor(name)(chat({"type": "image", "image": each}, "?")) for each in (first, second, again)]
+    items = [page.items[0] for page in pages]
+    assert len({item.key for item in items}) == 3
+
+    engine, seen = new_engine(name), []
+    adapter = engine._backend.adapter
+    expected, encode = [adapter.encode([item]).detach() for item in items], adapter.encode
+    monkeypatch.setattr(adapter, "encode", lambda batch: seen.extend(batch) or encode(batch))
+    for page, item, features in zip(pages, items, expected, strict=True):
+        answer(engine, page, max_new_tokens=1)
+        assert engine._backend.runner.vision._alive[item.key].allclose(features, atol=1e-5)
+    tiles = [tile.tobytes() for item in items for tile in item.pixels]
+    assert sorted(tile.tobytes() for item in seen for tile in item.pixels) == sorted(set(tiles))
+    assert engine.info.items_encoded == 2 and (name == QWEN or len(set(tiles)) < len(tiles) / 2)
 
 
 def test_an_answer_that_repeats_itself_drafts_from_itself(monkeypatch):
