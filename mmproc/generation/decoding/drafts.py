@@ -25,6 +25,7 @@ _MOST_TRIALS = 64  # beyond these, the earliest fade
 _USUAL_TRIALS = 2  # what the chance for a match's length counts for, beside the record after one token
 _LOOKUP_TOKENS = 4
 _IN_PLACE_TOKENS = 3  # a match of this length shows where the answer is in a text that it copies
+_LEAST_TOKENS = 0.35  # that a step's drafts must promise: on a CPU the first extra row costs up to a fifth
 _OPEN_END_CHANCE = 0.7  # of the last token of forced text, which the model may join to what follows
 
 
@@ -196,4 +197,4 @@ def share_rows(
         drafts.setdefault(key, []).append(token_id)
         tokens += chance
         cost += 1
-    return drafts if tokens > num_rows * (1 + least_gain) else {}
+    return drafts if tokens - num_rows > max(num_rows * least_gain, _LEAST_TOKENS) else {}
