@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -96,6 +96,14 @@ class Grammars:
         return rules.lark(rules.either(answers)), ""
 
 
+class _Outlook(NamedTuple):
+    """What a grammar says of the next tokens. Both a draft and the choice of a token ask for it."""
+
+    allowed: NDArray[np.uint8]
+    certain: list[int]
+    open_end: list[int]
+
+
 class Matcher:
     """One sequence's state in a grammar. With a `trigger`, the answer is free until it has that text."""
 
@@ -105,6 +113,7 @@ class Matcher:
         self._eos_ids = eos_ids
         self._trigger = trigger
         self._tail = ""  # the latest text, which may hold the first part of the trigger
+        self._outlook: _Outlook | None = None
 
     def fork(self) -> Matcher:
         twin = copy.copy(self)
@@ -121,31 +130,32 @@ class Matcher:
 
         Text that the grammar dictates takes the tokenizer's own tokens, which are those that the model knows.
         """
-        if self._trigger:
-            return None
-        bits = _mask(self._matcher).copy()
-        if certain := self._certain_tokens():
-            bits[:] = 0
-            _set_bits(bits, certain[:1], True)
-        else:
-            _set_bits(bits, self._pieces(_few_tokens(bits)), False)
-        _set_bits(bits, self._eos_ids, self._matcher.is_accepting())
-        return bits
+        return None if self._trigger else self._look_ahead().allowed
 
     def forced_text(self) -> tuple[list[int], list[int]]:
         """The tokens that must come next, and those of any further text that must, but may start a token."""
         if self._trigger:
             return [], []
-        certain = self._certain_tokens()
-        text = self._matcher.deep_copy().compute_ff_bytes()
-        rest = text[len(self._tokenizer.decode_bytes(certain)) :].partition(_TAG_MARK)[0]
-        return certain, self._tokenizer.tokenize_bytes(rest) if rest else []
+        outlook = self._look_ahead()
+        return outlook.certain, outlook.open_end
 
-    def _certain_tokens(self) -> list[int]:
-        """They end before any tag in the text, which as a token of its own would not match."""
-        # On a copy: a matcher that has looked ahead over a tag can no longer make its mask.
-        token_ids: list[int] = self._matcher.deep_copy().compute_ff_tokens()
-        return token_ids[: self._matcher.validate_tokens(token_ids)] if token_ids else []
+    def _look_ahead(self) -> _Outlook:
+        if self._outlook is None:
+            bits = _mask(self._matcher).copy()
+            few = _few_tokens(bits)
+            certain, open_end = self._forced_tokens() if few else ([], [])
+            _set_bits(bits, set(few).difference(certain[:1]) if certain else self._pieces(few), False)
+            _set_bits(bits, self._eos_ids, self._matcher.is_accepting())
+            self._outlook = _Outlook(bits, certain, open_end)
+        return self._outlook
+
+    def _forced_tokens(self) -> tuple[list[int], list[int]]:
+        """The certain ones end before any tag in the text, which as a token of its own would not match."""
+        twin = self._matcher.deep_copy()  # one that has looked ahead over a tag can no longer make its mask
+        token_ids = twin.compute_ff_tokens()
+        certain = token_ids[: self._matcher.validate_tokens(token_ids)] if token_ids else []
+        rest = twin.compute_ff_bytes()[len(self._tokenizer.decode_bytes(certain)) :].partition(_TAG_MARK)[0]
+        return certain, self._tokenizer.tokenize_bytes(rest) if rest else []
 
     def _pieces(self, token_ids: list[int]) -> list[int]:
         """Those of the allowed tokens that, however the text goes on, are the start of a longer one of them.
@@ -180,6 +190,7 @@ class Matcher:
             yield self._tokenizer.decode_bytes([each]) + _after(matcher, each).compute_ff_bytes()
 
     def push(self, token_id: int) -> None:
+        self._outlook = None
         if self._trigger:
             self._watch(token_id)
         elif token_id not in self._eos_ids and not self._matcher.consume_token(token_id):
