@@ -325,6 +325,7 @@ class Engine:
         else:
             max_model_len = prompt_limit(limit, processor_options.get("overflow", "error"), config)
             options = {"tools": prompt_tools(config), **processor_options, "max_model_len": max_model_len}
+            options.setdefault("return_text_layers", self.info.drafts)
             inputs = self.processor(prompt, **options)
         require_family(inputs, self._family)
         if len(inputs) == 0 and config.bos_token_id is not None:
