@@ -1,8 +1,9 @@
-"""`mmproc batch`, `mmproc embed` and `mmproc preprocess`."""
+"""The commands that are jobs: `batch`, `convert`, `embed` and `preprocess`."""
 
 from __future__ import annotations
 
 import csv
+import os
 import signal
 import sys
 from collections.abc import Iterator
@@ -30,6 +31,7 @@ _INTERRUPTED = 130
 _EXIT_CODES = "Exit code: 0 complete, 3 complete with failed rows, 1 aborted, 2 wrong usage, 130 interrupted."
 _JOB = "Job"
 _ROWS = "Rows"
+_READING = "Reading"
 _VECTORS = "Vectors"
 _STORAGE = "What rows from object storage may name"
 
@@ -42,6 +44,24 @@ Input = Annotated[
 ]
 Ray = Annotated[
     str | None, flags.option(_JOB, "[ADDRESS]", "Run on Ray: a private local one, or the cluster at ADDRESS.")
+]
+Sample = Annotated[
+    int | None, flags.option(_JOB, "N", "Run only N rows, spread over the input, and project the rest.")
+]
+RetryTruncated = Annotated[
+    bool,
+    typer.Option(
+        "--retry-truncated", help="Run again the rows that a token limit cut.", rich_help_panel=_JOB
+    ),
+]
+BackendName = Annotated[
+    str | None, flags.option(_JOB, "NAME", "The engine: mmproc or vllm.", default="mmproc")
+]
+BaseUrl = Annotated[
+    str | None, flags.option(_JOB, "URL", "Ask this OpenAI-compatible server, with MMPROC_API_KEY.")
+]
+ServedModelName = Annotated[
+    str | None, flags.option(_JOB, "NAME", "What that server calls the model.", default="--model")
 ]
 
 
@@ -172,9 +192,7 @@ def batch(
             "--dry-run", help="Only check the rows and total their prompt tokens.", rich_help_panel=_JOB
         ),
     ] = False,
-    sample: Annotated[
-        int | None, flags.option(_JOB, "N", "Run only N rows, spread over the input, and project the rest.")
-    ] = None,
+    sample: Sample = None,
     export: Annotated[
         str | None,
         flags.option(_JOB, "TABLE", "Also write .parquet, .csv, .xlsx or .jsonl; or .srt or .vtt."),
@@ -182,22 +200,11 @@ def batch(
     labels: Annotated[
         str | None, flags.option(_JOB, "A,B,C", "Give each row the probabilities of these, and no answer.")
     ] = None,
-    retry_truncated: Annotated[
-        bool,
-        typer.Option(
-            "--retry-truncated", help="Run again the rows that a token limit cut.", rich_help_panel=_JOB
-        ),
-    ] = False,
+    retry_truncated: RetryTruncated = False,
     ray: Ray = None,
-    backend: Annotated[
-        str | None, flags.option(_JOB, "NAME", "The engine: mmproc or vllm.", default="mmproc")
-    ] = None,
-    base_url: Annotated[
-        str | None, flags.option(_JOB, "URL", "Ask this OpenAI-compatible server, with MMPROC_API_KEY.")
-    ] = None,
-    served_model_name: Annotated[
-        str | None, flags.option(_JOB, "NAME", "What that server calls the model.", default="--model")
-    ] = None,
+    backend: BackendName = None,
+    base_url: BaseUrl = None,
+    served_model_name: ServedModelName = None,
     *,
     reading: RowFlags,
     job: JobFlags,
@@ -242,6 +249,73 @@ def batch(
                 **keywords,
             )
     _report_and_exit(summary, error_rows_at=None if dry_run else output)
+
+
+@app.command(cls=_CommandWithRayFlag, epilog=_EXIT_CODES.replace("failed rows", "suspect or failed pages"))
+@sampling_flags
+@flag_group("engine", EngineFlags)
+@flag_group("processor", ProcessorFlags)
+@flag_group("job", JobFlags)
+@flag_group("reading", RowFlags)
+def convert(
+    source: Annotated[
+        str, typer.Argument(metavar="INPUT", help="A PDF or a scan; or a folder, archive or table of them.")
+    ],
+    folder: Annotated[
+        str, typer.Argument(metavar="OUT_DIR", help="Folder for the Markdown, pages.jsonl and report.html.")
+    ],
+    model: Annotated[
+        str | None,
+        typer.Option("--model", "-m", help="Hub id or checkpoint folder. Default: granite-docling-258M."),
+    ] = None,
+    recipe: Annotated[
+        str | None, flags.option(_READING, "NAME", "How the model reads a page.", default="its family's")
+    ] = None,
+    layout_model: Annotated[
+        str | None, flags.option(_READING, "MODEL", "What finds a page's regions.", default="the recipe's")
+    ] = None,
+    sample: Sample = None,
+    retry_truncated: RetryTruncated = False,
+    ray: Ray = None,
+    backend: BackendName = None,
+    base_url: BaseUrl = None,
+    served_model_name: ServedModelName = None,
+    *,
+    reading: RowFlags,
+    job: JobFlags,
+    processor: ProcessorFlags,
+    engine: EngineFlags,
+    config: GenerationConfig,
+) -> None:
+    """Turn documents into Markdown, and say which pages not to trust. Run it again to resume."""
+    with _stopping_cleanly(resumable=True):
+        from mmproc import documents
+
+        if base_url is None:
+            quiet_loading()
+        summary = documents.convert(
+            source,
+            folder,
+            model,
+            config,
+            recipe=recipe,
+            layout_model=layout_model,
+            retry_failed=job.retry_failed,
+            retry_truncated=retry_truncated,
+            sample=sample,
+            ray=ray or False,
+            backend=backend,
+            base_url=base_url,
+            served_model_name=served_model_name,
+            device=engine.device,
+            dtype=engine.dtype,
+            engine_options=engine.other_options(),
+            **_job_keywords(reading, job, processor),
+        )
+    print(summary)
+    print(f"{one_line(os.path.join(folder, 'report.html'))} shows each page beside its result.")
+    _print_advice(summary, error_rows_at=os.path.join(folder, "pages.jsonl"))
+    raise typer.Exit(_SOME_FAILED if summary.failed or summary.suspect else 0)
 
 
 @app.command(cls=_CommandWithRayFlag, epilog=_EXIT_CODES)
@@ -355,6 +429,11 @@ def _report_and_exit(summary: Summary, error_rows_at: str | None) -> NoReturn:
     for message in summary.failures.values():
         print(one_line(message))
     print(summary)
+    _print_advice(summary, error_rows_at)
+    raise typer.Exit(_SOME_FAILED if summary.failed else 0)
+
+
+def _print_advice(summary: Summary, error_rows_at: str | None) -> None:
     if summary.failed and error_rows_at:
         print(f"The error rows are in {one_line(error_rows_at)}; --retry-failed runs them again.")
     if summary.errors["media_forbidden"]:
@@ -363,4 +442,3 @@ def _report_and_exit(summary: Summary, error_rows_at: str | None) -> NoReturn:
         print("A --temperature or --repetition-penalty may avoid a loop; --allow-loops accepts one.")
     if summary.cut_short:
         print("With a higher --max-tokens, --retry-truncated runs the cut rows again.")
-    raise typer.Exit(_SOME_FAILED if summary.failed else 0)

@@ -21,7 +21,7 @@ Kind = Literal[
 INLINE_MATH = re.compile(r"(\$\$.+?\$\$|(?<!\\)\$(?![\s$])[^$\n]+?(?<![\s\\])\$(?!\d))")
 _SPACED_MATH = re.compile(r"\\\(\s*(.+?)\s*\\\)|\$ ([^$\n]*[\\^_=][^$\n]*) \$")
 _INLINE_MARKUP = re.compile(r"[\\`*]|(?<!\w)_|_(?!\w)|<(?=[A-Za-z/!?])|\](?=[(\[:])|&(?=#?\w+;)|~(?=~)")
-_OPENS_A_BLOCK = re.compile(r"^(?:\d{1,9}(?=[.)]\s)|(?=#{1,6}\s|>|[-+]\s|[-=]+$))")
+_OPENS_A_BLOCK = re.compile(r"^(?:\d{1,9}(?=[.)](?:\s|$))|(?=(?:#{1,6}|[-+])(?:\s|$)|>|[-= ]+$))")
 
 
 class Cell(Struct, frozen=True, omit_defaults=True):
