@@ -17,6 +17,7 @@ from benchmarks.harness import UPDATE_DOCS, Settings, print_table
 PREPROCESSING = ["images", "video", "startup", "threads", "families", "fast_decode", "audio", "kernel"]
 GENERATION = [
     "generation",
+    "convert",
     "engines",
     "engine_agreement",
     "drafts",

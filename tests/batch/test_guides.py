@@ -3,6 +3,7 @@
 import csv
 import re
 import shlex
+from pathlib import Path
 
 import av
 import pyarrow.parquet as pq
@@ -32,27 +33,14 @@ def follow(tmp_path, monkeypatch):
     return run
 
 
-def pages():
-    with open("pages.csv", encoding="utf-8-sig", newline="") as file:
-        return {row["custom_id"]: row["text"] for row in csv.DictReader(file)}
-
-
-@pytest.mark.slow
-def test_the_pdf_guide_runs(follow, checkpoint):
-    printed = follow("pdfs.md", "--model", checkpoint("smolvlm"), "--max-tokens", 2)
-    assert printed.count("2 rows: 2 succeeded, 0 failed") == 2
-    assert list(pages()) == ["report.pdf#page=1", "report.pdf#page=2"]
-
-
 @pytest.mark.slow
 @pytest.mark.real_model
-def test_granite_docling_reads_the_sample_pdf(follow):
-    follow(
-        "pdfs.md", "--pages", 2, "--mm-processor-kwargs", '{"size": {"longest_edge": 1024}}'
-    )  # 5 tiles, not 13
-    text = pages()["report.pdf#page=2"]
+def test_granite_docling_converts_the_sample_pdf(follow):
+    five_tiles = '{"size": {"longest_edge": 1024}}'  # not 13
+    assert "0 page(s) suspect" in follow("pdfs.md", "--pages", 2, "--mm-processor-kwargs", five_tiles)
+    text = Path("converted/report.md").read_text()
     assert "The table gives the weight of each crop in kilograms." in text
-    assert "<fcel>Tomatoes<fcel>5<fcel>148<nl>" in text
+    assert "| Tomatoes | 5 | 148 |" in text
 
 
 @pytest.mark.slow
