@@ -80,6 +80,7 @@ class RowFlags:
         str | None, flags.option(_ROWS, "NAME", "The column of images.", default="the obvious one")
     ] = None
     video_column: Annotated[str | None, flags.option(_ROWS, "NAME", "The column of videos.")] = None
+    audio_column: Annotated[str | None, flags.option(_ROWS, "NAME", "The column of sound files.")] = None
     id_column: Annotated[
         str | None, flags.option(_ROWS, "NAME", "The column of ids.", default="custom_id or id")
     ] = None
