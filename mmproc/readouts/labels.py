@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from mmproc import checks
 from mmproc.checkpoint.tokenizer import is_unicode
-from mmproc.errors import ContextLengthError, OptionError, RequestError
+from mmproc.errors import ContextLengthError, NotNativeError, OptionError, RequestError
 from mmproc.inputs import ModelInputs
 from mmproc.lru import Lru
 from mmproc.processor import Messages, MultiModalProcessor
@@ -69,6 +69,8 @@ class Labeller:
             raise OptionError("enable_thinking cannot apply: labels are scored before any thought")
         options = self._without_thinking(options)
         start = self._answer_start({name: options.get(name) for name in _TEMPLATE_OPTIONS})
+        if (start.dropped or start.added) and not self._processor.is_native:
+            raise NotNativeError.of("ending this template's prompt for a label", self._processor.model_type)
         if options.get("max_model_len") is not None:
             options["max_model_len"] = checks.count("max_model_len", options["max_model_len"]) - start.length
             if options["max_model_len"] < 1:

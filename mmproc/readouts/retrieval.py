@@ -214,7 +214,7 @@ def _parts_of_one(item: Any) -> list[Any]:
     checks.known_names(item, ["text", *MEDIA_FIELDS], "field of an input")
     parts = []
     for name, value in item.items():
-        kind = MEDIA_FIELDS.get(name, name)
+        kind = "text" if name == "text" else MEDIA_FIELDS[name]
         values = [value] if name == "video" else _listed(value)  # a video may be a list of frames
         parts += [{"type": kind, kind: each} for each in values if not is_empty(each)]
     return parts

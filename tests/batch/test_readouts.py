@@ -12,12 +12,15 @@ from PIL import Image
 from typer.testing import CliRunner
 
 from mmproc import GenerationConfig
+from mmproc.backends.base import Prepared
 from mmproc.batch import dry_run, embed, preprocess, read_results, run_batch
+from mmproc.batch.output import codec
 from mmproc.batch.output.export import export_results
 from mmproc.cli.app import app
 from mmproc.errors import BatchError, OptionError
+from mmproc.readouts.labels import Labeller
 from tests.batch.helpers import write_rows
-from tests.generation.support import QWEN, chat, shared_engine
+from tests.generation.support import QWEN, chat, processor, shared_engine
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.media import photo
 from tests.support.retrieval import write_embedder, write_json
@@ -139,6 +142,12 @@ def test_refusals_come_before_the_job(job, options, message, tmp_path):
     with pytest.raises(OptionError, match=message):
         job(tiny_checkpoint(QWEN), [{"prompt": "Hi"}], tmp_path / "out", **options)
     assert not (tmp_path / "out").exists()
+
+
+def test_labels_pass_between_rays_stages():
+    inputs, tokens = Labeller(processor(QWEN), LABELS).prepare(chat("Which?"))
+    row = Prepared(len(inputs), GenerationConfig(), inputs, readout=tokens)
+    assert codec.loads(codec.dumps(row)).readout == tokens
 
 
 def test_a_dry_run_takes_labels():

@@ -3,10 +3,12 @@
 import math
 
 import pytest
+import torch
 
 from mmproc import Engine, GenerationConfig, MultiModalProcessor
 from mmproc.errors import ContextLengthError, OptionError, RequestError
 from mmproc.readouts.labels import Labeller
+from tests.anymodel.strangers import reference_tensors, shared, stranger
 from tests.generation.audit import audit
 from tests.generation.support import (
     QWEN,
@@ -17,6 +19,7 @@ from tests.generation.support import (
     new_engine,
     processor,
     reference_logits,
+    reference_model,
     shared_engine,
 )
 from tests.support.checkpoints import ALL_NAMES, tiny_checkpoint
@@ -144,6 +147,24 @@ def test_a_bad_conversation_fails_alone():
         [QUESTION], ["a", "b " * 50], max_model_len=good.usage.prompt_tokens + 9
     )
     assert isinstance(long.error, ContextLengthError)
+
+
+@pytest.mark.slow
+def test_a_model_with_no_family_scores_single_tokens():
+    name, own = "video_llama_3", shared()
+    with torch.no_grad():
+        shares = reference_model(stranger(name))(**reference_tensors(name, QUESTION)).logits[0, -1].softmax(0)
+    a, b = (
+        float(shares[own.tokenizer.encode(label) + own.tokenizer.encode(label.upper())].sum())
+        for label in "ab"
+    )
+    with Engine.from_pretrained(own, "cpu") as engine:
+        (result,) = engine.classify([QUESTION], ["a", "b"])
+        assert logs(result) == pytest.approx(
+            [math.log(x) for x in (a / (a + b), b / (a + b), a + b)], abs=1e-3
+        )
+        with pytest.raises(OptionError, match="embed needs a native family"):
+            engine.embed(["a"], "last")
 
 
 def test_transformers_back_end_scores_single_tokens_and_refuses_the_rest(monkeypatch):
