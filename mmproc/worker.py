@@ -17,7 +17,8 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -30,6 +31,7 @@ T = TypeVar("T")
 _LAUNCH = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve(int(sys.argv[1]))"
 _START_SECONDS = 600
 _WATCH_SECONDS = 0.05  # memory fills at about 1 GB a second, so it passes its bound by some 50 MB
+_REPLY_BUFFER_BYTES = 2**18  # what a socket holds, so that one read takes all the replies that wait
 _PEER_GONE = (EOFError, ConnectionError, pickle.UnpicklingError)
 
 
@@ -55,24 +57,44 @@ class Worker(Generic[T]):
 
         On Linux, the process is ended if this row adds over `max_bytes` to its resident memory.
         """
-        timeout = self._timeout if timeout is None else timeout
-        for _ in range(2):  # the first death may not be the row's doing: the system kills for want of memory
+        (result,) = self._answers([payload], self._timeout if timeout is None else timeout, max_bytes)
+        return result
+
+    def run_each(self, payloads: Iterable[bytes]) -> Iterator[T | Failure]:
+        """`run` for several rows, sent at once so that the process need not wait between them.
+
+        Each is answered by itself, so a crash or a timeout still costs one row. Take all, or `close`.
+        """
+        return self._answers(payloads, self._timeout, math.inf)
+
+    def _answers(self, payloads: Iterable[bytes], timeout: float, max_bytes: float) -> Iterator[T | Failure]:
+        unanswered = deque(payloads)
+        is_sent = has_crashed = False
+        while unanswered:
             if self._process is None:
                 self.start()
+                is_sent = False
+            to_send, is_sent = [] if is_sent else list(unanswered), True
             try:
-                result: T | Failure = self._exchange(payload, timeout, max_bytes)
+                result: T | Failure = self._exchange(to_send, timeout, max_bytes)
                 if max_bytes < math.inf and self._resident_bytes() > self._bytes_at_start + max_bytes:
                     self.close()  # what decoders leave behind must not add up
-                return result
             except MemoryError:
                 self.close()
-                return Failure("out_of_memory", f"not prepared within {max_bytes:,} bytes of memory")
+                result = Failure("out_of_memory", f"not prepared within {max_bytes:,} bytes of memory")
             except TimeoutError:
                 self.close()
-                return Failure("timeout", f"not prepared within {timeout:g} s (--row-timeout)")
+                result = Failure("timeout", f"not prepared within {timeout:g} s (--row-timeout)")
             except _PEER_GONE:
                 cause = self.close(wait_seconds=5)
-        return Failure("worker_crashed", f"the process that prepared this row crashed twice ({cause})")
+                if not has_crashed:  # it may not be the row's doing: the system kills for want of memory
+                    has_crashed = True
+                    continue
+                message = f"the process that prepared this row crashed twice ({cause})"
+                result = Failure("worker_crashed", message)
+            unanswered.popleft()
+            has_crashed = False
+            yield result
 
     def stop(self) -> None:
         """Make `run` raise promptly, now and from now on."""
@@ -101,7 +123,7 @@ class Worker(Generic[T]):
             if self.is_stopped:
                 raise BatchError("the job has stopped")
             try:
-                failure = self._exchange(pickle.dumps(self._task), _START_SECONDS)
+                failure = self._exchange([pickle.dumps(self._task)], _START_SECONDS)
             except (*_PEER_GONE, TimeoutError):
                 cause = self.close(wait_seconds=5)
                 continue
@@ -115,7 +137,7 @@ class Worker(Generic[T]):
 
     def _launch(self) -> None:
         self._socket, childs_end = socket.socketpair()
-        self._replies = self._socket.makefile("rb")
+        self._replies = self._socket.makefile("rb", _REPLY_BUFFER_BYTES)
         with childs_end:
             self._process = subprocess.Popen(
                 [sys.executable, "-c", _LAUNCH, str(childs_end.fileno()), *map(str, sys.path)],
@@ -125,10 +147,12 @@ class Worker(Generic[T]):
                 env=os.environ | {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"},
             )
 
-    def _exchange(self, message: bytes, timeout: float, max_bytes: float = math.inf) -> Any:
+    def _exchange(self, messages: list[bytes], timeout: float, max_bytes: float = math.inf) -> Any:
+        """Send the messages, if there are any, and return the next reply."""
         ceiling = self._resident_bytes() + max_bytes if max_bytes < math.inf else None
-        self._socket.settimeout(min(timeout, 1e6))  # infinity is allowed, but not by sockets
-        self._socket.sendall(pickle.dumps(message, 5))
+        if messages:
+            self._socket.settimeout(min(timeout, 1e6))  # infinity is allowed, but not by sockets
+            self._socket.sendall(pickle.dumps(messages, 5))
         if ceiling is not None:
             self._watch(time.monotonic() + timeout, ceiling)
         return pickle.load(self._replies)
@@ -161,18 +185,18 @@ def serve(descriptor: int) -> None:
     task = None
     with suppress(*_PEER_GONE), socket.socket(fileno=descriptor) as link, link.makefile("rwb") as stream:
         while True:
-            message = pickle.load(stream)
-            try:
-                if task is None:
-                    task = pickle.loads(message)
-                    reply = None
-                else:
-                    reply = task(pickle.loads(message))
-            except Exception as error:
-                reply = Failure.of(error)
-            pickle.dump(reply, stream, 5)
-            stream.flush()
-            del message, reply  # an idle worker holds no pixels
+            for message in pickle.load(stream):
+                try:
+                    if task is None:
+                        task = pickle.loads(message)
+                        reply = None
+                    else:
+                        reply = task(pickle.loads(message))
+                except Exception as error:
+                    reply = Failure.of(error)
+                pickle.dump(reply, stream, 5)
+                stream.flush()
+                del message, reply  # an idle worker holds no pixels
 
 
 def _exit_with_parent() -> None:

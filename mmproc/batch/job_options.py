@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -76,7 +76,7 @@ class JobOptions:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "processor": without_token(self.processor)}
 
-    @property
+    @cached_property
     def limits(self) -> Limits:
         return checks.instance_or_default("limits", self.processor.get("limits"), Limits)
 

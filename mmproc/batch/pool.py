@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import pickle
 import threading
+import time
 import weakref
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
@@ -38,6 +39,11 @@ _FIRST_GUESS_BYTES = 4 * 2**20
 _MOST_ROWS_AHEAD = 256
 _MOST_DOCUMENTS_AHEAD = 64  # each is an open file
 
+# Quick rows go to a worker in groups: it would otherwise idle after each, for up to the 5 ms that its
+# thread here may wait for the GIL. Ten times that is work enough, and too little to leave others idle.
+_GROUP_SECONDS = 0.05
+_GROUP_BYTES = 2**18
+
 
 class _Result(Protocol):
     @property
@@ -69,7 +75,9 @@ class WorkerPool(Generic[T]):
     """Prepares rows in worker processes, and gives each with its result in the order they are ready.
 
     A worker starts on a row only while less than `queue_bytes` is waiting, so the queue exceeds that by at
-    most a row a worker. Rows with URLs are first downloaded on threads, many at once, within the same bound.
+    most a row a worker, besides what their sockets hold.
+
+    Rows with URLs are first downloaded on threads, many at once, within the same bound.
     `rows` is read only on the consumer's thread, since many iterators need that.
     """
 
@@ -205,27 +213,42 @@ class WorkerPool(Generic[T]):
             self._start_downloads()
             self._changed.notify_all()
 
-    def _wait_for_work(self) -> _Work | None:
-        """The next row, once the queue has room for its result. None once closed."""
+    def _wait_for_work(self, most: int) -> list[_Work]:
+        """The next one to `most` rows, once the queue has room for a result. Empty once closed."""
         with self._changed:
-            while not self._closed:
-                if self._todo and self._ready_bytes < self._queue_bytes:
-                    work = self._todo.popleft()
-                    self._todo_bytes -= work.nbytes
-                    return work
-                self._changed.wait()
-            return None
+            self._changed.wait_for(lambda: self._closed or (self._todo and self._has_room))
+            group: list[_Work] = []
+            count, nbytes = min(most, math.ceil(len(self._todo) / len(self._workers))), 0
+            while not self._closed and len(group) < count and nbytes < _GROUP_BYTES:
+                group.append(self._todo.popleft())
+                nbytes += group[-1].nbytes
+            self._todo_bytes -= nbytes
+            return group
+
+    @property
+    def _has_room(self) -> bool:
+        return self._ready_bytes < self._queue_bytes
+
+    def _add_outcome(self, row: Row, outcome: T | Failure) -> None:
+        """Returns once the queue has room for another."""
+        with self._changed:
+            self._ready.append((row, outcome))
+            self._ready_bytes += _size(outcome)
+            self._start_downloads()
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: self._closed or self._has_room)
 
     def _work(self, worker: Worker[T | Failure]) -> None:
-        """The thread that keeps one worker busy."""
+        """The thread that keeps one worker busy. Its groups double for as long as they are quick."""
+        most = 1
         try:
-            while work := self._wait_for_work():
-                outcome = worker.run(work.payload)
-                with self._changed:
-                    self._ready.append((work.row, outcome))
-                    self._ready_bytes += _size(outcome)
-                    self._start_downloads()
-                    self._changed.notify_all()
+            while group := self._wait_for_work(most):
+                started = time.monotonic()
+                outcomes = worker.run_each(work.payload for work in group)
+                for work, outcome in zip(group, outcomes, strict=True):
+                    self._add_outcome(work.row, outcome)
+                is_quick = time.monotonic() - started < _GROUP_SECONDS
+                most = 2 * len(group) if is_quick else math.ceil(len(group) / 2)
         except Exception as error:
             with self._changed:
                 self._fault = error

@@ -1,8 +1,11 @@
 """Workers run ahead of their consumer, but only so far."""
 
 import itertools
+import operator
+import os
 import pickle
 import time
+from functools import partial
 
 import psutil
 import pytest
@@ -41,6 +44,23 @@ def test_a_worker_killed_from_outside_costs_no_row():
         assert worker.run(pickle.dumps(-2)) == 2
     finally:
         worker.close()
+
+
+@pytest.mark.slow
+def test_in_a_group_a_crash_or_a_timeout_costs_only_its_own_row():
+    rows = [
+        partial(abs, -1),
+        partial(os._exit, 3),
+        partial(abs, -2),
+        partial(time.sleep, 600),
+        partial(abs, -3),
+    ]
+    worker = Worker(operator.call, timeout=2)
+    try:
+        outcomes = [getattr(each, "code", each) for each in worker.run_each(map(pickle.dumps, rows))]
+    finally:
+        worker.close()
+    assert outcomes == [1, "worker_crashed", 2, "timeout", 3]
 
 
 def test_workers_that_cannot_start_end_the_job_instead_of_failing_every_row():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import re
 import time
@@ -17,7 +16,7 @@ from mmproc.batch.rows.kinds import replace_sources
 from mmproc.errors import BatchError, MMProcError
 from mmproc.limits import Limits
 from mmproc.media import DecodeOptions, MediaPolicy, count_pages, is_pdf, is_remote, open_source
-from mmproc.media.sources.files import FileSource
+from mmproc.media.sources.files import CHUNK_BYTES, FileSource
 from mmproc.media.sources.urls import DATA_URL
 
 # Two writes within one tick of a file system's clock get the same time. In nanoseconds:
@@ -88,5 +87,8 @@ def _remembered_hash(path: str | Path, _stat: str) -> str:
 
 
 def _hash(path: str | Path) -> str:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, blake3).hexdigest()[:16]  # type: ignore[type-var]
+    hasher = blake3()
+    with open(path, "rb", buffering=0) as file:
+        while chunk := file.read(CHUNK_BYTES):
+            hasher.update(chunk)
+    return hasher.hexdigest()[:16]
