@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
@@ -23,6 +24,7 @@ Position = Literal["first", "later", "after_call"]
 
 _PROBE = "mmproc probe"
 _CALL_ID = "call00001"
+_CLOCK_OR_CHANCE = re.compile(r"\b(strftime_now|random|lipsum)\b")  # all that the sandbox has of either
 
 
 class _GenerationBlocks(Extension):
@@ -75,6 +77,8 @@ class ChatTemplate:
         """`rewrite` edits the syntax tree before it is compiled."""
         self._rewrite = rewrite
         self.source = source
+        self.is_repeatable = _CLOCK_OR_CHANCE.search(source) is None
+        """Whether the same messages and variables always give the same text."""
         self._named_tokens = named_tokens
         self._shown: dict[tuple[str, Position, bool], bool] = {}
         try:

@@ -319,7 +319,7 @@ def _has_one_tag_for_all_media(record: Mapping[str, Any], placeholder: str) -> b
 
 
 def _sources(record: Mapping[str, Any], spelling: Spelling) -> list[Any]:
-    cells = {name: listed_sources(record.get(name)) for name in spelling.fields}
+    cells = {name: listed_sources(record[name]) for name in spelling.fields if name in record}
     filled = [name for name, cell in cells.items() if not is_empty(cell)]
     if len(filled) > 1 and not isinstance(record.get("prompt"), str):
         raise RequestError(f"beside messages, a record has {filled[1]!r} or {filled[0]!r}, not both")

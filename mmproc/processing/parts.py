@@ -5,7 +5,7 @@ from __future__ import annotations
 import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import PurePath
 from typing import Any
 
@@ -14,7 +14,7 @@ from mmproc.checkpoint.tokenizer import is_unicode
 from mmproc.errors import RequestError, located
 from mmproc.inputs import Modality
 from mmproc.processing import spellings
-from mmproc.processing.kinds import MediaKind, all_spellings, kind_named
+from mmproc.processing.kinds import MEDIA_KINDS, MediaKind, kind_named
 from mmproc.processing.kinds.image import DOCUMENT
 from mmproc.processing.spellings import as_fields, described
 
@@ -75,7 +75,7 @@ def parse_part(part: Any, where: str) -> str | MediaPart:
         if isinstance(part, str):
             return valid_text(part)
         fields = _part_fields(part)
-        types = _part_types()
+        types = _part_types(*MEDIA_KINDS.values())
         spelling = fields.pop("type", next((name for name in types if name in fields), None))
         if not isinstance(spelling, str) or spelling not in types:
             raise RequestError(checks.unknown("part type", spelling, types))
@@ -113,9 +113,10 @@ def valid_text(text: Any, name: str = "text") -> str:
     return text
 
 
-def _part_types() -> dict[str, str]:
+@lru_cache(1)
+def _part_types(*kinds: MediaKind[Any, Any]) -> Mapping[str, str]:
     """Each type that a part may have, and the name that it stands for."""
-    media = {name: spelling.name for spelling in all_spellings() for name in spelling.types}
+    media = {name: spelling.name for kind in kinds for spelling in kind.spellings for name in spelling.types}
     return dict.fromkeys(_TEXT_TYPES, "text") | media
 
 

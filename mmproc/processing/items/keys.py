@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
+from functools import cached_property
 
 from blake3 import blake3
 
@@ -51,8 +52,11 @@ class Keys:
         return self._hash(repr(subject if dpi is None else (*subject, float(dpi))))
 
     def _hash(self, subject: str) -> str:
-        text = f"({FORMAT_VERSION}, {self.model_type!r}, {_decoding_text(self.decoding)}, {subject})"
-        return blake3(text.encode()).hexdigest()
+        return blake3(f"({FORMAT_VERSION}, {self._common_text}, {subject})".encode()).hexdigest()
+
+    @cached_property
+    def _common_text(self) -> str:
+        return f"{self.model_type!r}, {_decoding_text(self.decoding)}"
 
 
 def _decoding_text(options: DecodeOptions) -> str:

@@ -6,7 +6,8 @@ part's own.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import marshal
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,14 +20,17 @@ from mmproc.image_processors.media_options import (
     main_name,
 )
 from mmproc.limits import Limits
+from mmproc.lru import Lru
 from mmproc.processing.items.opening import Item
 from mmproc.processing.kinds import kind_named
 from mmproc.processing.kinds.audio import AudioHeader
+from mmproc.processing.kinds.image import ImageHeader
 from mmproc.processing.parts import MediaPart
 from mmproc.processing.spellings import as_list
 
 OptionsByModality = Mapping[Modality, MediaOptions]
 """The options in force for each of the family's modalities."""
+_PLANS_KEPT = 256
 
 
 class Planner:
@@ -35,6 +39,7 @@ class Planner:
     def __init__(self, image_processor: ImageProcessor, limits: Limits) -> None:
         self._family = image_processor
         self._limits = limits
+        self._recent = Lru[Hashable, ItemPlan](max_items=_PLANS_KEPT)
 
     def with_kwargs(self, general: OptionsByModality, mm_processor_kwargs: Any) -> OptionsByModality:
         """Lay the options over `general`. Those in `images_kwargs` or `videos_kwargs` reach one modality."""
@@ -101,6 +106,9 @@ class Planner:
 
     def plan_item(self, item: Item, modalities: Sequence[Modality]) -> ItemPlan:
         """The item's plan in a prompt whose items have these modalities."""
+        shape = _image_shape(item, modalities)
+        if kept := self._recent.get(shape):
+            return kept
         where = item.part.where if item.source is None else f"{item.part.where}: {item.source.name}"
         with located(where):
             options = self._family.options_in_prompt(item.part.modality, item.options, modalities)
@@ -108,6 +116,8 @@ class Planner:
             for size in plan.working_sizes:
                 if size != item.header.size:  # its reader checks that, and may draw a page smaller
                     self._limits.check_pixels(*size)
+        if shape:
+            self._recent.put(shape, plan)
         return plan
 
     def smaller(self, item: Item, plan: ItemPlan, scale: float, items: Sequence[Item]) -> ItemPlan:
@@ -137,6 +147,16 @@ class Planner:
 
     def _settled(self, modality: Modality, options: dict[str, Any]) -> MediaOptions:
         return options if modality == "audio" else self._family.settle(modality, options)
+
+
+def _image_shape(item: Item, modalities: Sequence[Modality]) -> Hashable | None:
+    """All that an image's plan depends on. None for another kind, or options that are not plain data."""
+    if not isinstance(item.header, ImageHeader):
+        return None
+    try:
+        return item.header.size, marshal.dumps(item.options, 2), *modalities  # version 2 ignores identity
+    except ValueError:
+        return None
 
 
 def _split_rates(

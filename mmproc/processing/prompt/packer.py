@@ -15,10 +15,12 @@ from mmproc.encodings.expansion import Expansion
 from mmproc.errors import CheckpointError, PluginError, RequestError
 from mmproc.image_processors import ItemPlan
 from mmproc.inputs import Ints, Modality, Span
+from mmproc.lru import ENTRY_OVERHEAD, Lru
 from mmproc.processing.kinds import MEDIA_KINDS
 from mmproc.processing.parts import MediaPart
 
 Plans = Mapping[MediaPart, ItemPlan]
+_RECENT_BYTES = 2**20
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,6 +84,7 @@ class Packer:
         self._modality_of = {marker: kind for kind in modalities for marker in encoding.markers(kind)}
         longest_first = sorted(self._modality_of, key=len, reverse=True)
         self.marker_pattern = re.compile("|".join(map(re.escape, longest_first)))
+        self._recent = Lru[str, tuple[Ints, Ints]](_RECENT_BYTES)
 
     def marked(self, text: str) -> list[Modality]:
         """The modality of each marker in the text."""
@@ -115,8 +118,7 @@ class Packer:
             return expansion.text
 
         expanded_text = self.marker_pattern.sub(expand_marker, text)
-        ids = np.array(self._tokenizer.encode(expanded_text, framed=True), np.int64)
-        indices = self.placeholder_indices(ids)
+        ids, indices = self._tokenize(expanded_text)
         needed = sum(len(expansion.run_lengths) for _, _, expansion in expanded)
         if len(indices) != needed:
             raise RequestError(
@@ -132,6 +134,16 @@ class Packer:
                 taken, indices = indices[:runs], indices[runs:]
             placements.append(Placement(part, plans[part], number, expansion, taken))
         return Draft(text.replace(BREAK, ""), ids, tuple(placements))
+
+    def _tokenize(self, text: str) -> tuple[Ints, Ints]:
+        """A prompt's ids and its placeholders' indices. Later drafts share them, so they are read-only."""
+        if kept := self._recent.get(text):
+            return kept
+        ids = np.array(self._tokenizer.encode(text, framed=True), np.int64)
+        indices = self.placeholder_indices(ids)
+        ids.flags.writeable = indices.flags.writeable = False
+        self._recent.put(text, (ids, indices), ENTRY_OVERHEAD + 4 * len(text) + ids.nbytes + indices.nbytes)
+        return ids, indices
 
     def placeholder_indices(self, ids: Ints) -> Ints:
         """Where `ids` has a placeholder of any modality."""

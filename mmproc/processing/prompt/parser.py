@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import pairwise
+from types import NoneType
 from typing import Any
 
 from mmproc import checks
 from mmproc.errors import LimitError, OptionError, RequestError, located
 from mmproc.inputs import Ints, Modality
 from mmproc.limits import Limits
+from mmproc.lru import ENTRY_OVERHEAD, Lru
 from mmproc.media import is_remote, open_source
 from mmproc.media.sources.base import Encoded, Source
 from mmproc.processing.items.opening import Opener
@@ -27,6 +29,7 @@ from mmproc.threads import in_threads
 _Contents = Mapping[MediaPart, Sequence[MediaPart]]
 """For each document part, what its file holds: pages, or one video."""
 _DOWNLOADS_AT_ONCE = 16
+_RECENT_BYTES = 2**20
 _KEYWORDS_OF_A_CHAT = ("add_generation_prompt", "continue_final_message", "chat_template")
 
 
@@ -89,6 +92,13 @@ class ChatPrompt(TextPrompt):
         packer.check_markers(text, prompt.parts)
         return prompt
 
+    def of_messages(self, messages: Sequence[Message]) -> ChatPrompt:
+        """The same text for other messages, which the template would take as they are."""
+        parts, variables = media_parts(messages), self.variables
+        return ChatPrompt(
+            self.packer, self.text, parts, self.renderer, messages, messages, variables, self.continued
+        )
+
     def parts_of_old_exchanges(self) -> list[list[MediaPart]]:
         """The media parts of each exchange but the last, oldest first."""
         return [
@@ -142,6 +152,8 @@ class PromptParser:
     opener: Opener
     limits: Limits
     item_limits: Mapping[Modality, int]
+    _recent: Lru[Hashable, ChatPrompt] = field(default_factory=lambda: Lru(_RECENT_BYTES), init=False)
+    """Prompts that passed every check, by `_shape`. They are without their messages, which hold media."""
 
     def parse(self, raw: RawPrompt, stack: ExitStack) -> PromptForm:
         """The checked prompt. Documents are opened to count their pages, and stay so while `stack` lasts."""
@@ -160,9 +172,12 @@ class PromptParser:
     def _parse_chat(self, raw: RawChat, stack: ExitStack) -> ChatPrompt:
         messages = parse_messages(raw.messages, self.limits)
         kwargs = plain_data(checks.mapping("chat_template_kwargs", raw.chat_template_kwargs))
+        shape = _shape(raw, messages, kwargs)
+        if kept := self._recent.get(shape):
+            return kept.of_messages(messages)
         tools = plain_data(raw.tools)
         contents = [(message.parts, message.fields) for message in messages]
-        self._check_text_length([contents, kwargs, tools, raw.chat_template])
+        characters = self._check_text_length([contents, kwargs, tools, raw.chat_template])
 
         # Clients that can only send `chat_template_kwargs` put these there.
         for name in _KEYWORDS_OF_A_CHAT:
@@ -174,7 +189,11 @@ class PromptParser:
         variables = renderer.variables(add_generation_prompt, kwargs, tools)
         if files := self._contents_of_files(media_parts(messages), stack):
             messages = [_with_contents(message, files) for message in messages]
-        return ChatPrompt.render(self.packer, renderer, messages, variables, continued)
+        prompt = ChatPrompt.render(self.packer, renderer, messages, variables, continued)
+        if shape and renderer.template.is_repeatable and prompt.messages is messages:
+            cost = ENTRY_OVERHEAD * (1 + len(messages)) + 4 * (characters + len(prompt.text))
+            self._recent.put(shape, prompt.of_messages([]), cost)
+        return prompt
 
     def _contents_of_files(self, parts: Sequence[MediaPart], stack: ExitStack) -> _Contents:
         """Check the parts against the limits, with each document part counted as what its file holds."""
@@ -213,11 +232,14 @@ class PromptParser:
             )
         return {each.document: each.parts() for each in chosen}
 
-    def _check_text_length(self, value: Any) -> None:
+    def _check_text_length(self, value: Any) -> int:
+        """Returns the count of characters."""
         try:
-            self.limits.check("max_text_length", _characters(value), "too many characters of text")
+            characters = _characters(value)
         except RecursionError:
             raise LimitError("the request is nested too deeply") from None
+        self.limits.check("max_text_length", characters, "too many characters of text")
+        return characters
 
     def _check_parts(self, parts: Sequence[MediaPart]) -> None:
         modalities = [part.modality for part in parts]
@@ -228,6 +250,26 @@ class PromptParser:
         for part in parts:
             if part.modality not in self.packer.placeholder_ids:
                 raise RequestError(f"{part.where}: this model does not take {part.modality}")
+
+
+def _shape(raw: RawChat, messages: Sequence[Message], kwargs: Mapping[str, Any]) -> Hashable | None:
+    """All that a chat's checks and text depend on: its words, its options, and the kind of each item.
+
+    None where that takes a file's count of pages, or nested data such as tools.
+    """
+    if raw.tools is not None:
+        return None
+    shape: list[Hashable] = [*kwargs]
+    for value in (raw.add_generation_prompt, raw.continue_final_message, raw.chat_template, *kwargs.values()):
+        if type(value) not in (bool, int, str, NoneType):
+            return None
+        shape.append((type(value), value))  # True equals 1, but a template writes it otherwise
+    for message in messages:
+        if message.fields or DocumentPart in map(type, message.parts):
+            return None
+        content = tuple([part.kind if isinstance(part, MediaPart) else part for part in message.parts])
+        shape.append((message.role, type(message.content), content))
+    return tuple(shape)
 
 
 def _text_to_continue(
