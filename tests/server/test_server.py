@@ -259,3 +259,16 @@ def test_without_the_extra_it_is_named():
     code = "import sys; sys.modules['fastapi'] = None; from mmproc.cli.app import main; main()"
     done = subprocess.run([sys.executable, "-c", code, "serve", "-m", "any"], capture_output=True, text=True)
     assert done.returncode == 1 and "mmproc[server]" in done.stderr and "Traceback" not in done.stderr
+
+
+def test_a_prediction_is_counted_and_changes_no_stream(server):
+    options = {"max_tokens": 24, "temperature": 0, "logit_bias": {"70": 100}, "logprobs": True}
+    (plain,) = server.create(ask(), **options).choices
+    options["prediction"] = {"type": "content", "content": plain.message.content}
+    *chunks, last = server.create(ask(), stream=True, stream_options={"include_usage": True}, **options)
+    choices = [chunk.choices[0] for chunk in chunks]
+    assert "".join(each.delta.content or "" for each in choices) == plain.message.content
+    logprobs = [token.logprob for each in choices if each.logprobs for token in each.logprobs.content]
+    assert logprobs == pytest.approx([token.logprob for token in plain.logprobs.content], abs=1e-4)
+    details = last.usage.completion_tokens_details
+    assert (details.accepted_prediction_tokens, details.rejected_prediction_tokens) == (24, 0)
