@@ -19,6 +19,7 @@ from mmproc import checks
 from mmproc.errors import RequestError, located
 from mmproc.inputs import ModelInputs
 from mmproc.processing.kinds import MEDIA_KINDS, Spelling, all_spellings
+from mmproc.processing.messages import UNLEARNT_ROLE
 from mmproc.processing.spellings import (
     as_fields,
     as_list,
@@ -41,8 +42,6 @@ OPTION_FIELDS = {
 CONVERSATION_FIELDS = ("messages", "prompt", "conversations")
 """Where a record has several, the first counts."""
 CALL_FIELDS = ("tools", "chat_template_kwargs", "mm_processor_kwargs")
-UNLEARNT_ROLE = "unlearnt"
-"""The role of a `Turn` that is an assistant's, but is only context and gets no labels."""
 ALLOW_TEXT_ONLY = "if text alone is meant, give --allow-text-only (allow_text_only=True)"
 
 _KINDS_BY_TYPE = {name: spelling.name for spelling in all_spellings() for name in spelling.types}

@@ -24,6 +24,8 @@ _ROLES = {
 }
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 """The names that an answer's thought goes by. Where a message has several, the first counts."""
+UNLEARNT_ROLE = "unlearnt"
+"""The role of a `Turn` that is an assistant's, but is only context and gets no labels."""
 FILLER = -1
 """The index of a message that is in no request: an empty one, put where a template needs its role."""
 _FIELDS_OF_AN_EMPTY_MESSAGE = {"name", "tool_call_id", *HINTS, *REASONING_FIELDS}

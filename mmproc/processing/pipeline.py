@@ -68,7 +68,7 @@ class Pipeline:
         """What `process` would return, but for the pixels. It decodes nothing, and stores nothing."""
         with ExitStack() as open_sources:
             planned, items = self.parse_and_plan(raw, options, open_sources, remember_uuids=False)
-        draft, tokens = planned.draft, self._tokens(planned, options)
+        draft, tokens = planned.draft, self._pack(planned, Loaded([], []), options)
         described = tuple(
             _planned_item(items[placed.part], placed.plan, draft.spans(placed)) for placed in draft.placements
         )
@@ -136,10 +136,19 @@ class Pipeline:
         self.limits.check("max_decoded_bytes", decoded_bytes, "too many bytes of decoded pixels")
         return planned
 
-    def _tokens(self, planned: PlannedPrompt, options: CallOptions) -> ModelInputs:
-        """The result without its items."""
-        draft = planned.draft
-        input_ids, token_type_ids, position_ids = self.packer.arrays(draft)
+    def _pack(self, planned: PlannedPrompt, loaded: Loaded, options: CallOptions) -> ModelInputs:
+        """The result. For a plan nothing is loaded, and it has no items."""
+        draft, formats = planned.draft, self.encoding.box_formats
+        input_ids, token_type_ids, position_ids, spans = self.packer.arrays(draft)
+        items = tuple(
+            replace(
+                item,
+                spans=spans[index],
+                box_formats=formats,
+                coordinate_range=shared_range(formats) or item.coordinate_range,
+            )
+            for index, item in enumerate(loaded.items)
+        )
         turns = None
         if options.return_turns and isinstance(planned.prompt, ChatPrompt):
             turns = self.turn_finder.find(planned.prompt, planned.uncut, len(draft))
@@ -149,23 +158,11 @@ class Pipeline:
             token_type_ids=token_type_ids,
             position_ids=position_ids,
             token_extras=self.encoding.token_extras(input_ids, token_type_ids),
-            changes=draft.changes,
+            items=items,
+            changes=(*draft.changes, *loaded.losses),
             turns=turns,
             is_truncated=planned.is_truncated,
         )
-
-    def _pack(self, planned: PlannedPrompt, loaded: Loaded, options: CallOptions) -> ModelInputs:
-        draft, formats = planned.draft, self.encoding.box_formats
-        items = tuple(
-            replace(
-                item,
-                spans=draft.spans(placed),
-                box_formats=formats,
-                coordinate_range=shared_range(formats) or item.coordinate_range,
-            )
-            for item, placed in zip(loaded.items, draft.placements, strict=True)
-        )
-        return replace(self._tokens(planned, options), items=items, changes=(*draft.changes, *loaded.losses))
 
 
 def _planned_item(item: Item, plan: ItemPlan, spans: tuple[Span, ...]) -> PlannedItem:

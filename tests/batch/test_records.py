@@ -15,7 +15,8 @@ from mmproc.batch import Shards, preprocess
 from mmproc.batch.rows.requests import parse_row
 from mmproc.batch.rows.tables.records import row_of_record
 from mmproc.errors import MMProcError, OptionError, RequestError
-from mmproc.processing.examples import UNLEARNT_ROLE, read_example
+from mmproc.processing.examples import read_example
+from mmproc.processing.messages import UNLEARNT_ROLE
 from mmproc.protocols.openai.responses import Failure
 from tests.batch.helpers import read, read_as_released, value, write_rows
 

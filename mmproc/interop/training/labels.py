@@ -10,7 +10,7 @@ import numpy as np
 
 from mmproc.errors import RequestError
 from mmproc.inputs import Ints, ModelInputs
-from mmproc.processing.examples import UNLEARNT_ROLE
+from mmproc.processing.messages import UNLEARNT_ROLE
 
 Labels = Literal["assistant", "last", "all"]
 LABELS = get_args(Labels)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,7 +21,8 @@ from mmproc.processing.kinds import MEDIA_KINDS
 from mmproc.processing.parts import MediaPart
 
 Plans = Mapping[MediaPart, ItemPlan]
-_RECENT_BYTES = 2**20
+_TOKENS_KEPT_BYTES = 2**20
+_ARRAYS_KEPT_BYTES = 2**21  # at 40 bytes a token, some fifty prompts of a thousand
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,6 +76,19 @@ class Draft:
         return replace(self, ids=np.concatenate([self.ids, ids])) if len(ids) else self
 
 
+class TokenArrays(NamedTuple):
+    """A draft with its runs expanded."""
+
+    ids: Ints
+    """(N,)"""
+    types: Ints
+    """(N,)"""
+    positions: Ints
+    """(3, N)"""
+    spans: tuple[tuple[Span, ...], ...]
+    """For each placement."""
+
+
 class Packer:
     """Applies one family's `Encoding`: from text with markers to a draft, and from a draft to arrays."""
 
@@ -84,7 +99,8 @@ class Packer:
         self._modality_of = {marker: kind for kind in modalities for marker in encoding.markers(kind)}
         longest_first = sorted(self._modality_of, key=len, reverse=True)
         self.marker_pattern = re.compile("|".join(map(re.escape, longest_first)))
-        self._recent = Lru[str, tuple[Ints, Ints]](_RECENT_BYTES)
+        self._tokenized = Lru[str, tuple[Ints, Ints]](_TOKENS_KEPT_BYTES)
+        self._laid_out = Lru[Hashable, tuple[TokenArrays, list[ItemPlan]]](_ARRAYS_KEPT_BYTES)
 
     def marked(self, text: str) -> list[Modality]:
         """The modality of each marker in the text."""
@@ -137,12 +153,13 @@ class Packer:
 
     def _tokenize(self, text: str) -> tuple[Ints, Ints]:
         """A prompt's ids and its placeholders' indices. Later drafts share them, so they are read-only."""
-        if kept := self._recent.get(text):
+        if kept := self._tokenized.get(text):
             return kept
         ids = np.array(self._tokenizer.encode(text, framed=True), np.int64)
         indices = self.placeholder_indices(ids)
         ids.flags.writeable = indices.flags.writeable = False
-        self._recent.put(text, (ids, indices), ENTRY_OVERHEAD + 4 * len(text) + ids.nbytes + indices.nbytes)
+        cost = ENTRY_OVERHEAD + 4 * len(text) + ids.nbytes + indices.nbytes
+        self._tokenized.put(text, (ids, indices), cost)
         return ids, indices
 
     def placeholder_indices(self, ids: Ints) -> Ints:
@@ -168,15 +185,30 @@ class Packer:
             end += 1
         return start, end
 
-    def arrays(self, draft: Draft) -> tuple[Ints, Ints, Ints]:
-        """Ids (N,), token types (N,) and positions (3, N)."""
+    def arrays(self, draft: Draft) -> TokenArrays:
+        """New arrays, which are copies where a recent draft had the same ids and plans."""
+        key: list[Hashable] = [draft.ids.tobytes()]
+        for placed in draft.placements:
+            if placed.plan.modality != "image":  # only for an image does the planner give one plan again
+                return self._lay_out(draft)
+            key.append((id(placed.plan), placed.number, placed.run_indices.tobytes()))
+        kept = self._laid_out.get(tuple(key))
+        ids, types, positions, spans = arrays = kept[0] if kept else self._lay_out(draft)
+        if not kept:
+            plans = [placed.plan for placed in draft.placements]  # held, so that no other gets their `id`
+            cost = ENTRY_OVERHEAD * len(key) + draft.ids.nbytes + ids.nbytes + types.nbytes + positions.nbytes
+            self._laid_out.put(tuple(key), (arrays, plans), cost)
+        return TokenArrays(ids.copy(), types.copy(), positions.copy(), spans)
+
+    def _lay_out(self, draft: Draft) -> TokenArrays:
         ids = draft.ids.repeat(draft.repeats)
         types = np.zeros(len(ids), np.int64)
         items = [(placed.plan, draft.spans(placed)) for placed in draft.placements]
         for placed, (_, spans) in zip(draft.placements, items, strict=True):
             for offset, length in spans:
                 types[offset : offset + length] = placed.part.kind.token_type
-        return ids, types, self.encoding.prompt_positions(ids, items)
+        positions = self.encoding.prompt_positions(ids, items)
+        return TokenArrays(ids, types, positions, tuple(spans for _, spans in items))
 
 
 def _placeholder_id(encoding: Encoding, modality: Modality) -> int:

@@ -9,8 +9,7 @@ from itertools import accumulate
 
 from mmproc.checkpoint.tokenizer import Tokenizer
 from mmproc.inputs import Turn
-from mmproc.processing.examples import UNLEARNT_ROLE
-from mmproc.processing.messages import FILLER
+from mmproc.processing.messages import FILLER, UNLEARNT_ROLE
 from mmproc.processing.prompt.message_text import Body
 from mmproc.processing.prompt.packer import Draft
 from mmproc.processing.prompt.parser import ChatPrompt
