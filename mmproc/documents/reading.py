@@ -180,7 +180,7 @@ def _page(found: Sequence[Block], state: _State, sheet: Sheet) -> Page:
         if any(each.choice["finish_reason"] == "length" and not each.loops for each in answers)
         else None,
         None if blocks else _NOTHING,
-        check and disagreement(check),
+        disagreement(check) if check else None,
         *(f"The file is damaged: {loss}." for loss in sheet.losses),
     ]
     return Page(

@@ -20,6 +20,7 @@ from mmproc.limits import Limits
 from mmproc.media import DecodeOptions, MediaPolicy, Source, choose_pages, count_pages, is_pdf, open_source
 from mmproc.media.documents.pdf import Pdf
 from mmproc.media.images.reader import open_image
+from mmproc.media.sources.base import Encoded
 from mmproc.processing.spellings import file_source
 from mmproc.recipes import Question, Recipe
 from mmproc.recipes.blocks import WHOLE_PAGE, Box
@@ -41,7 +42,7 @@ class Sheet:
         self._index = index
         self._asked_dpi = dpi
         self._reader = open_image(source, decoding, limits, index, dpi)
-        self._pdf = Pdf(source, decoding, limits) if is_pdf(source) else None
+        self._pdf = Pdf(source, decoding, limits) if isinstance(source, Encoded) and is_pdf(source) else None
 
     @property
     def losses(self) -> list[str]:
