@@ -24,6 +24,16 @@ def difference(original: Any, faster: Any) -> str | None:
             return f"{type(error).__name__}: {error}"
 
 
+def tokenizes_alike(original: Any, faster: Any) -> bool:
+    """Whether the two agree on a prompt with a long run of an added token."""
+    token = next((token for token in original.get_added_vocab() if token.startswith(("<", "["))), "")
+    texts = [f"Look: {token * 20} What is it?"]
+    try:
+        return dict(faster(texts)) == dict(original(texts))
+    except Exception:  # whatever a changed tokenizer raises
+        return False
+
+
 def _compare(original: Any, faster: Any) -> str | None:
     sizes = _SIZES
     try:

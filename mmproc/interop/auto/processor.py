@@ -52,7 +52,8 @@ def _obstacle(processor: Any, source: str | os.PathLike[str], keywords: Mapping[
 
 def _accelerate(processor: Any) -> str | None:
     """Swap in faster image and video processors. If one gives other tensors, swap none and say why."""
-    from mmproc.interop.auto import guard, steps  # they need torch, which other processors may do without
+    # They need torch, which other processors may do without.
+    from mmproc.interop.auto import guard, steps, tokenizing
 
     faster = {}
     for name in ("image_processor", "video_processor"):
@@ -63,6 +64,9 @@ def _accelerate(processor: Any) -> str | None:
                 return f"on a sample, its {name} does not match that of transformers {version} ({difference})"
     for name, part in faster.items():
         setattr(processor, name, part)
+    tokenizer = tokenizing.accelerated(processor.tokenizer)
+    if guard.tokenizes_alike(processor.tokenizer, tokenizer):  # else only the pixels are faster
+        processor.tokenizer = tokenizer
     return None
 
 

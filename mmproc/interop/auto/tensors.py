@@ -64,10 +64,10 @@ def in_torch_threads(work: Callable[[Any], Any], jobs: Sequence[Any]) -> list[An
 
 
 class KeepingChannelsTogether(TorchFunctionMode):
-    """While this is entered, the kernel resizes the thread's uint8 pictures, and stacking keeps their layout.
+    """While this is entered, the kernel resizes the thread's uint8 pictures, and copies keep their layout.
 
     Processors reach torch's `interpolate` by many routes, and by then they have chosen the size and filter.
-    torch's own `stack` would store each channel apart, which is slow, and slow again to undo.
+    torch's own `stack` or `pad` would store each channel apart, which is slow, and slow again to undo.
     """
 
     def __torch_function__(
@@ -77,20 +77,76 @@ class KeepingChannelsTogether(TorchFunctionMode):
         if func is torch.nn.functional.interpolate and _is_kernel_resize(args[0], kwargs):
             height, width = kwargs["size"]
             return _resize(args[0], height, width, kwargs["mode"])
-        if func is torch.stack and _is_stack_of_pictures(*args, **kwargs):
-            return _stack(*args, **kwargs)
-        return func(*args, **kwargs)
+        copy = _COPIES.get(func)
+        result = copy(*args, **kwargs) if copy else NotImplemented
+        return func(*args, **kwargs) if result is NotImplemented else result
 
 
-def _is_stack_of_pictures(parts: Sequence[torch.Tensor], dim: int = 0, **others: Any) -> bool:
-    """Whether all have their channels together, and the new axis goes before those of a picture."""
-    if others or not parts or not all(is_rgb(part) and part.stride(-3) == 1 for part in parts):
-        return False
-    return len({part.shape for part in parts}) == 1 and 0 <= dim <= parts[0].ndim - 3
+def _has_channels_together(pictures: Any) -> bool:
+    return is_rgb(pictures) and pictures.stride(-3) == 1
 
 
-def _stack(parts: Sequence[torch.Tensor], dim: int = 0) -> torch.Tensor:
-    return torch.stack([part.movedim(-3, -1) for part in parts], dim).movedim(-1, -3)
+def _pixels(pictures: torch.Tensor) -> Pixels:
+    """The same memory as (..., H, W, 3)."""
+    return pictures.movedim(-3, -1).numpy()
+
+
+def _stack(tensors: Sequence[torch.Tensor], dim: int = 0, **others: Any) -> Any:
+    if others or not _can_join(tensors, dim, extra_axes=1) or len({part.shape for part in tensors}) > 1:
+        return NotImplemented
+    return torch.stack([part.movedim(-3, -1) for part in tensors], dim).movedim(-1, -3)
+
+
+def _cat(tensors: Sequence[torch.Tensor], dim: int = 0, **others: Any) -> Any:
+    if others or not _can_join(tensors, dim, extra_axes=0):
+        return NotImplemented
+    if len({part.shape[:dim] + part.shape[dim + 1 :] for part in tensors}) > 1:
+        return NotImplemented  # torch has the error for this
+    return torch.cat([part.movedim(-3, -1) for part in tensors], dim).movedim(-1, -3)
+
+
+def _can_join(parts: Sequence[torch.Tensor], dim: int, extra_axes: int) -> bool:
+    """Whether all have their channels together, and the joined axis comes before those of a picture."""
+    are_together = len(parts) > 0 and all(map(_has_channels_together, parts))
+    return are_together and 0 <= dim < parts[0].ndim + extra_axes - 3
+
+
+def _contiguous(pictures: torch.Tensor, **others: Any) -> Any:
+    """Tiles are made contiguous so that their leading axes can be viewed as one, which this allows too."""
+    if others or not _has_channels_together(pictures) or pictures.ndim < 5:
+        return NotImplemented
+    return as_tensor(np.ascontiguousarray(_pixels(pictures)))
+
+
+def _pad(pictures: torch.Tensor, pad: Sequence[int], mode: str = "constant", value: Any = None) -> Any:
+    if not _has_channels_together(pictures) or len(pad) != 4 or min(pad) < 0 or mode != "constant" or value:
+        return NotImplemented
+    left, right, top, bottom = pad
+    *leading, _, height, width = pictures.shape
+    padded = np.zeros((*leading, top + height + bottom, left + width + right, 3), np.uint8)
+    padded[..., top : top + height, left : left + width, :] = _pixels(pictures)
+    return as_tensor(padded)
+
+
+def _paint(pictures: torch.Tensor, index: Any, colour: Any) -> Any:
+    """`pictures[..., rows, columns] = colour`, a whole row at a time, for a padding's colour."""
+    is_window = isinstance(index, tuple) and all(part is ... or isinstance(part, slice) for part in index)
+    if not (is_window and is_rgb(colour) and colour.shape == (3, 1, 1) and _has_channels_together(pictures)):
+        return NotImplemented
+    if not is_rgb(window := pictures[index]):
+        return NotImplemented
+    _pixels(window)[...] = np.tile(colour.numpy().ravel(), (window.shape[-1], 1))
+    return None
+
+
+# Each takes the arguments of torch's function, and returns NotImplemented to leave the call to it.
+_COPIES: dict[Any, Callable[..., Any]] = {
+    torch.stack: _stack,
+    torch.cat: _cat,
+    torch.Tensor.contiguous: _contiguous,
+    torch.nn.functional.pad: _pad,
+    torch.Tensor.__setitem__: _paint,
+}
 
 
 def _is_kernel_resize(pictures: torch.Tensor, options: Mapping[str, Any]) -> bool:

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.overrides import TorchFunctionMode
 from transformers import BatchFeature
 from transformers.image_utils import SizeDict
 
@@ -115,6 +116,19 @@ def masked_tiles(call: Call, layout: PatchLayout) -> BatchFeature | None:
     return type(features)({"pixel_values": values, "pixel_attention_mask": mask, **features})
 
 
+def tile_rows(call: Call, layout: PatchLayout) -> BatchFeature:
+    """(prompts, tiles, 3, H, W), padded with empty tiles, and a mask of tiles."""
+    pictures, features = call.dry_run()
+    is_real = features["pixel_attention_mask"].numpy()
+    values, out = shared_memory.empty(tuple(features["pixel_values"].shape), torch.float32)
+    out[~is_real] = 0
+    tiles = [tile[None] for frames in pictures for tile in frames]
+    slots = [out[row, slot, None] for row, slot in np.argwhere(is_real)]
+    _patchify_each(list(zip(tiles, slots, strict=True)), layout)
+    features["pixel_values"] = values
+    return features
+
+
 def split_images(part: Any, images: torch.Tensor, max_image_size: Any, resample: Any = None) -> Any:
     """For `masked_tiles`: the tiles and thumbnail, with the rows and columns. Channels stay together."""
     side = max_image_size["longest_edge"]
@@ -155,9 +169,24 @@ def merged_patches(call: Call, layout: PatchLayout) -> BatchFeature:
 def strip(call: Call, layout: PatchLayout) -> BatchFeature:
     """One long picture of all the patches side by side."""
     layout = replace(layout, order="strip", patch_size=call.options["patch_size"])
-    pictures, features = call.dry_run()
+    part = copy.copy(call.part)
+    # On the meta device, its own `unfold` runs as Python, and takes longer than the pixels do.
+    part.reshape_by_patch = lambda picture, _: torch.empty(
+        layout.shape(1, *picture.shape[-2:]), device="meta"
+    )
+    with _KeepingLevels():
+        pictures, features = replace(call, part=part).dry_run()
     features["pixel_values"] = _join(pictures, layout)[None]
     return features
+
+
+class _KeepingLevels(TorchFunctionMode):
+    """Skips `float()` on pictures, for a processor that casts them only to normalise them."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        return args[0] if func is torch.Tensor.float and is_rgb(args[0]) else func(*args, **kwargs or {})
 
 
 def padded_patches(call: Call, layout: PatchLayout) -> BatchFeature:
