@@ -146,7 +146,7 @@ FAMILIES: Mapping[str, Family] = {
         "GraniteImageProcessor",
         "GraniteEncoding",
         "GraniteAdapter",
-        Auto("GraniteDoclingProcessor", {}),
+        Auto("GraniteDoclingProcessor", {"GraniteDoclingImageProcessor": "tile_rows"}),
         recipe="granite-doclang",
     ),
     "hunyuan_vl": Family(
