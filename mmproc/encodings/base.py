@@ -64,6 +64,8 @@ class Encoding(ABC):
     """The text around a tool's result, given as a user turn when the template has no tool role."""
     list_arguments: ClassVar[Sequence[str]] = ()
     """Those of `media_arrays` that the model takes as lists, and not as tensors."""
+    model_facts: ClassVar[Sequence[str]] = ()
+    """Those of an item's `facts` that transformers' model must be given too, as keywords."""
     packable: ClassVar[bool] = False
     """Whether transformers' model keeps training examples in one row apart, given `packed_positions`."""
     needs_positions: ClassVar[bool] = False

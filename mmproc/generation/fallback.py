@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationMixin, LogitsProcessorList
 
+from mmproc import registry
 from mmproc.errors import ContextLengthError, GenerationError, MMProcError, OptionError, RequestError
 from mmproc.generation.backend import EngineInfo, ModelBackend, as_mmproc_error, failed_output
 from mmproc.generation.decoding.prompt import PromptTable
@@ -62,6 +63,7 @@ class _GenerateCall:
         self._request = request
         self._model = model
         self._inputs = inputs
+        self._facts = _model_facts(inputs)
         self._vocab_size = vocab_size
         self._sequences = list(request.live)  # one for each row of the batch
         self._changed = threading.Condition()
@@ -119,6 +121,7 @@ class _GenerateCall:
                     name: value.to(model.device) if isinstance(value, Tensor) else value
                     for name, value in tensors.items()
                 },
+                **self._facts,
                 **dict.fromkeys(_OPTIONS_TO_UNSET),
                 logits_processor=LogitsProcessorList([self._take_token]),
                 max_new_tokens=self._sequences[0].settings.max_new_tokens,
@@ -156,6 +159,18 @@ class _GenerateCall:
             self._changed.wait_for(lambda: self._is_cancelled or not self._is_paused)
             if self._is_cancelled:
                 raise _Ended
+
+
+def _model_facts(inputs: ModelInputs) -> dict[str, Any]:
+    """The processor's options that the model needs too. It takes one value of each for the whole prompt."""
+    if not inputs.items:
+        return {}
+    facts = {}
+    for name in registry.ENCODINGS.get(inputs.model_type).model_facts:
+        facts[name], *others = {item.facts[name] for item in inputs.items}
+        if others:
+            raise OptionError(f"{name} must be the same for all of a request's media: {_REASON}")
+    return facts
 
 
 def _plain_generate(model: Any) -> Callable[..., Any]:

@@ -10,6 +10,7 @@ from transformers import AutoModelForImageTextToText
 
 from mmproc import Collator, Engine, GenerationConfig, MultiModalProcessor
 from mmproc.errors import CheckpointError, OptionError
+from mmproc.generation import loading
 from mmproc.recipes import Cell, Region
 from mmproc.recipes.lookup import recipe_for
 from tests.processor.reference import Reference, image, user, video
@@ -19,6 +20,10 @@ from tests.support.media import photo
 
 spare = "<\uff5chy_place\u2581holder\u2581no\u2581{}\uff5c>".format
 GREEDY = GenerationConfig(max_new_tokens=8, do_sample=False, repetition_penalty=1.0)
+
+
+def cannot_page(*_):
+    raise loading.CannotPageError("it has unknown layers")
 
 
 def changed(folder, tmp_path, filename, **settings):
@@ -32,12 +37,16 @@ def changed(folder, tmp_path, filename, **settings):
     [
         ("granite_docling", {"fine_route": True}, "paged"),
         ("minicpmv4_7", {"downsample_mode": "4x"}, "paged"),
+        ("granite_docling", {"fine_route": True}, "transformers"),
+        ("minicpmv4_7", {"downsample_mode": "4x"}, "transformers"),
         ("unlimited_ocr", {}, "transformers"),
         ("glm5_next", {}, "transformers"),
     ],
 )
-def test_the_engine_gives_generates_tokens(checkpoint, name, options, back_end):
+def test_the_engine_gives_generates_tokens(checkpoint, name, options, back_end, monkeypatch):
     """The options are those that transformers' processor and its model must both be given."""
+    if options and back_end == "transformers":
+        monkeypatch.setattr(loading, "_adapter", cannot_page)
     processor = MultiModalProcessor.from_pretrained(checkpoint(name))
     model = AutoModelForImageTextToText.from_pretrained(checkpoint(name), dtype=torch.float32)
     messages = [user(image(photo(400, 230)), "and", image(photo(60, 90, 1)), "Read.")]
@@ -47,6 +56,15 @@ def test_the_engine_gives_generates_tokens(checkpoint, name, options, back_end):
         assert engine.info.backend == back_end
         (result,) = engine.generate([inputs], GREEDY)
     assert list(result.token_ids) == expected[0, len(inputs) :].tolist()
+
+
+@pytest.mark.parametrize("name", ["granite_docling"])
+def test_generate_takes_one_route_for_all_pictures(checkpoint, name, monkeypatch):
+    monkeypatch.setattr(loading, "_adapter", cannot_page)
+    messages = [user(image(photo(50, 50), fine_route=True), image(photo(50, 50, 1)))]
+    with Engine.from_pretrained(checkpoint(name)) as engine:
+        (result,) = engine.generate([messages], GREEDY)
+    assert "fine_route must be the same" in str(result.error)
 
 
 @pytest.mark.parametrize("name", ["minicpmv4_7"])

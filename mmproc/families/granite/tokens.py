@@ -23,6 +23,8 @@ _DOCLANG = PatternFormat(
 class GraniteEncoding(Idefics3Encoding):
     """Unlike its forerunner, it labels a sole tile too, and its mask has one entry for each tile."""
 
+    model_facts = ("fine_route",)
+
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
         super().__init__(checkpoint, tokenizer)
         self.placeholders = {"image": tokenizer.named_tokens.get("image_token", "<image>")}

@@ -40,6 +40,7 @@ class MiniCpmEncoding(Encoding):
     control_pattern = r"</?(image|slice|image_id)>|<\|(vision|audio)_\w+\|>"
     box_formats = (tagged(_REF, ("<box>", "</box>")), tagged(_REF, ("<point>", "</point>"), corners=1))
     tool_parser = XmlCallParser()
+    model_facts = ("downsample_mode",)
 
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
         super().__init__(checkpoint, tokenizer)
