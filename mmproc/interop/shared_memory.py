@@ -1,8 +1,9 @@
-"""Memory for a batch that a DataLoader's worker is about to send, used again once the batch is dropped.
+"""Memory for a batch's large tensors, used again once the batch is dropped.
 
 torch sends a tensor by copying it into new shared memory. The operating system takes longer to hand out and
 take back those pages than we take to decode and resize the picture. So on Linux a worker keeps a few blocks
 and lends them out. torch sends a tensor that is already shared as a file descriptor, with no copy.
+Any other process keeps its last two dropped blocks, to spare the page faults of new ones.
 """
 
 from __future__ import annotations
@@ -13,6 +14,8 @@ import mmap
 import os
 import sys
 import threading
+import weakref
+from collections import deque
 from typing import Any
 
 import numpy as np
@@ -25,6 +28,8 @@ from mmproc.kernel.operations import empty_patches
 _SMALLEST_BYTES = 1 << 20
 _CLOSE_ON_EXEC = 1
 _MOST_BLOCKS = 32  # while all of them are out, tensors get ordinary memory
+_LARGEST_SPARE_BYTES = 128 << 20
+_spares: deque[NDArray[np.uint8]] = deque(maxlen=2)  # a batch has pixels, and perhaps a mask or thumbnails
 
 
 def empty(shape: tuple[int, ...], dtype: torch.dtype) -> tuple[torch.Tensor, NDArray[Any]]:
@@ -35,7 +40,7 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype) -> tuple[torch.Tensor, NDA
     size = math.prod(shape) * dtype.itemsize
     loan = _pool.lend(size) if _is_worth_sharing(size) else None
     if loan is None:
-        memory = empty_patches((-(-size // 4),), "float32").view(np.uint8)[:size]
+        memory = _private_memory(size)
         loan = torch.from_numpy(memory), memory
     tensor, memory = loan
     stored_type = torch.empty(0, dtype=torch.uint16 if dtype == torch.bfloat16 else dtype).numpy().dtype
@@ -49,6 +54,31 @@ def ready_to_send(tensor: torch.Tensor) -> torch.Tensor:
     copy, array = empty(tuple(tensor.shape), tensor.dtype)
     torch.from_numpy(array).view(tensor.dtype).copy_(tensor)
     return copy
+
+
+def _private_memory(size: int) -> NDArray[np.uint8]:
+    """`size` bytes. Their block becomes a spare when this array goes, with its tensor's storage."""
+    is_reused = _SMALLEST_BYTES <= size <= _LARGEST_SPARE_BYTES
+    block = _take_spare(size) if is_reused else None
+    if block is None:
+        block = empty_patches((-(-size // 4),), "float32").view(np.uint8)
+    memory = block[:size]
+    if is_reused:
+        weakref.finalize(memory, _spares.append, block)
+    return memory
+
+
+def _take_spare(size: int) -> NDArray[np.uint8] | None:
+    """One that is at most a quarter too large. There is no lock, since a finalizer may run at any point."""
+    for _ in range(len(_spares)):
+        try:
+            block = _spares.popleft()
+        except IndexError:  # another thread took it
+            break
+        if size <= len(block) <= 1.25 * size:
+            return block
+        _spares.append(block)
+    return None
 
 
 def _is_worth_sharing(size: int) -> bool:

@@ -51,3 +51,15 @@ def test_any_tensor_can_be_made_ready(dtype):
 
     ((received, was_shared),) = loader(1, collate)
     assert was_shared and received.dtype == dtype and torch.equal(received, original)
+
+
+def test_outside_a_worker_memory_is_used_again_once_nothing_views_it():
+    shape = (3, 501, 503)
+    first = shared_memory.empty(shape, torch.float32)[0].fill_(1)
+    address, corner = first.data_ptr(), first[0, :2].numpy()
+    del first
+    second = shared_memory.empty(shape, torch.float32)[0].fill_(2)
+    assert (corner == 1).all()
+    del corner
+    third = shared_memory.empty(shape, torch.float32)[0].fill_(3)
+    assert third.data_ptr() == address and (second == 2).all()
