@@ -6,21 +6,26 @@ that holds a lock, a socket or an open file is renewed in the child, through `af
 
 from __future__ import annotations
 
+import operator
 import os
 import threading
 import weakref
 from collections.abc import Callable
+from functools import partial
 from types import MethodType
+from typing import Any
 
 Hook = Callable[[], None]
 
-_hooks: dict[weakref.ref[Hook], None] = {}  # in the order of their making
+_hooks: dict[object, tuple[weakref.ref[Any], Callable[[Any], None]]] = {}  # in the order of their making
 
 
 def after_fork(hook: Hook) -> None:
     """Call `hook`, a method or a module's function, in each forked child. Its object is not kept alive."""
-    reference = weakref.WeakMethod if isinstance(hook, MethodType) else weakref.ref
-    _hooks[reference(hook, _hooks.pop)] = None
+    # Not `WeakMethod`, which prints a traceback if an object and its class die together, as they may at exit.
+    owner, call = (hook.__self__, hook.__func__) if isinstance(hook, MethodType) else (hook, operator.call)
+    key = object()
+    _hooks[key] = weakref.ref(owner, partial(_hooks.pop, key)), call
 
 
 class ForkSafeLock:
@@ -46,9 +51,9 @@ class ForkSafeLock:
 
 
 def _run_hooks() -> None:
-    for reference in _hooks.copy():
-        if hook := reference():
-            hook()
+    for reference, call in _hooks.copy().values():
+        if (owner := reference()) is not None:
+            call(owner)
 
 
 if hasattr(os, "register_at_fork"):
