@@ -15,7 +15,6 @@ from mmproc.generation.backend import ModelBackend
 from mmproc.generation.device.devices import is_out_of_memory, pick_device, pick_dtype
 from mmproc.generation.device.quantization import free_float_weights, quantize, unpack_weights
 from mmproc.generation.engine_options import EngineOptions
-from mmproc.generation.paged import PagedBackend
 from mmproc.generation.peft_merge import attach_adapter, merge_adapter
 from mmproc.generation.picture_adapter import ADAPTER_NAME, picture_adapter
 from mmproc.models import CannotPageError, ModelAdapter, ModelRegistry
@@ -60,16 +59,19 @@ def load_model(
 
 def open_backend(model: Any, processor: MultiModalProcessor, options: EngineOptions) -> ModelBackend[Any]:
     """The paged back end if it can serve the loaded model, and else transformers' `generate`."""
+    from mmproc.generation.delegated import DelegatingBackend  # these two import much of transformers
+    from mmproc.generation.fallback import TransformersBackend
+
     context = context_limit(options.max_model_len, processor.context_length) or _CONTEXT_IF_UNKNOWN
     unpack_weights(model)
     if processor.is_native:  # otherwise the processor has already warned that this model is slower
         try:
             adapter = _adapter(processor.checkpoint, model)
-            return PagedBackend(adapter, processor, options, context, may_change=model not in _loaded_here)
+            return DelegatingBackend(
+                adapter, processor, options, context, may_change=model not in _loaded_here
+            )
         except CannotPageError as reason:
             _log.warning("%s, so transformers' generate answers, one request at a time", reason)
-    from mmproc.generation.fallback import TransformersBackend
-
     model = getattr(model, "thinker", model)  # a whole Qwen Omni would go on to speak its answer
     return TransformersBackend(model, processor, options, context)
 

@@ -16,7 +16,6 @@ from mmproc.errors import (
     GenerationError,
     MMProcError,
     OptionError,
-    RequestError,
 )
 from mmproc.generation.backend import EngineInfo, ModelBackend, as_mmproc_error, failed_output
 from mmproc.generation.decoding.drafts import Drafter, share_rows
@@ -30,7 +29,7 @@ from mmproc.generation.engine_options import EngineOptions
 from mmproc.generation.events import StepOutput
 from mmproc.generation.scheduling.plan import StepPlan
 from mmproc.generation.scheduling.scheduler import FEWEST_TOKENS, Scheduler, StepBudget
-from mmproc.inputs import DelegatedInputs, ModelInputs
+from mmproc.inputs import ModelInputs
 from mmproc.models import AttentionLayer, ModelAdapter
 from mmproc.processor import MultiModalProcessor
 from mmproc.protocols.config.generation_config import GenerationConfig
@@ -88,8 +87,6 @@ class PagedBackend(ModelBackend[EngineRequest]):
         self, request_id: Hashable, inputs: ModelInputs, config: GenerationConfig, max_new_tokens: int
     ) -> EngineRequest:
         runner, vocab_size = self.runner, self.adapter.vocab_size
-        if isinstance(inputs, DelegatedInputs):  # its media are not among its items, and would be passed over
-            raise RequestError("these inputs were made before this model had a family; preprocess them again")
         prompt = PromptTable(inputs, self.adapter.token_extras, vocab_size, self._two_way)
         room_in_pool = runner.capacity.max_new_tokens(prompt, num_sequences(config), runner.max_tokens)
         settings = RequestSettings(

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+_own_attention: dict[int, str | None] = {}  # by the id of a config, while its attention is replaced
+
 
 def use_attention(config: Any, name: str, function: Callable[..., Any]) -> None:
     """Make the layers that share this config call `function`. With no mask function, no mask is built."""
@@ -32,7 +34,17 @@ def set_attention(config: Any, name: str) -> None:
 def replace_attention(config: Any, name: str, function: Callable[..., Any], undo: ExitStack) -> None:
     """`use_attention`, until `undo` is closed."""
     undo.callback(setattr, config, "_attn_implementation", attention_of(config))
+    if id(config) not in _own_attention:
+        _own_attention[id(config)] = attention_of(config)
+        undo.callback(_own_attention.pop, id(config))
     use_attention(config, name, function)
+
+
+def restore_attention(copies: dict[int, Any]) -> None:
+    """Undo `replace_attention` in the copies of configs, which are in this memo of a `deepcopy`."""
+    for key, name in _own_attention.copy().items():
+        if key in copies:
+            copies[key]._attn_implementation = name
 
 
 def children_of(module: Any) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
+from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,7 +12,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from mmproc.generation.device.attention import PagedBatch
-from mmproc.generation.device.internals import replace_attention
+from mmproc.generation.device.cpu.forwards import fast_forward_of
+from mmproc.generation.device.internals import replace_attention, restore_attention
 from mmproc.generation.device.recurrent import LayerState
 from mmproc.models import AttentionLayer, CannotPageError, ModelAdapter, RecurrentLayer
 from mmproc.models.specs import stateless_tail
@@ -156,6 +158,25 @@ def patch_decoder(adapter: ModelAdapter, undo: ExitStack) -> None:
     patch = getattr(adapter.decoder, _PATCH_ATTRIBUTE, None) or _DecoderPatch(adapter)
     patch.engines += 1
     undo.callback(patch.release)
+
+
+def unpatched_copy(adapter: ModelAdapter) -> Any:
+    """A model with the same tensors and none of the engine's changes, so that its own `generate` works."""
+    model = adapter.model
+    patched = {name: module for name, module in model.named_modules() if _has_our_forward(module)}
+    left_out = [getattr(adapter.decoder, _PATCH_ATTRIBUTE), *(module.forward for module in patched.values())]
+    copies: dict[int, Any] = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
+    copies |= dict.fromkeys(map(id, left_out))
+    copy = deepcopy(model, copies)
+    for name in patched:
+        del copy.get_submodule(name).forward
+    restore_attention(copies)
+    return copy
+
+
+def _has_our_forward(module: Any) -> bool:
+    function = getattr(vars(module).get("forward"), "func", None)
+    return function in (paged_mixer, last_tokens_only) or fast_forward_of(module) is not None
 
 
 def is_shared(adapter: ModelAdapter) -> bool:

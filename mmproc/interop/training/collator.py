@@ -17,7 +17,7 @@ from mmproc.errors import (
     RequestError,
     located,
 )
-from mmproc.inputs import ModelInputs, require_family
+from mmproc.inputs import DelegatedInputs, ModelInputs, require_family
 from mmproc.interop.training.labels import (
     IGNORED,
     LABELS,
@@ -127,6 +127,8 @@ class Collator:
 
     def _last_answer_of_ready(self, inputs: ModelInputs) -> int | None:
         require_family(inputs, self._family)
+        if isinstance(inputs, DelegatedInputs):  # it has no turns, and its media are not among its items
+            raise RequestError("these inputs were made before this model had a family; preprocess them again")
         if self._labels == "last" and inputs.is_truncated:
             raise RequestError(
                 "these ready inputs were truncated, so their last answer may be gone; for labels='last', "
