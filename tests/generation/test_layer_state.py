@@ -70,12 +70,12 @@ def why_not_paged(model):
 
 
 def fill_with_nan(engine):
-    """So that a read of what no sequence wrote shows. The last slot of a state is the zeros to start from."""
+    """So that a read of what no sequence wrote shows. A state's last slots are for zeros and for padding."""
     memory = engine._backend.runner.memory
     with torch.inference_mode():
         for tensor in [
             *memory.kv.values(),
-            *(s[:-1] for layer in memory.states.values() for s in layer.values()),
+            *(s[:-2] for layer in memory.states.values() for s in layer.values()),
         ]:
             tensor.fill_(torch.nan)
 
