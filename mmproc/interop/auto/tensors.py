@@ -139,6 +139,14 @@ def _paint(pictures: torch.Tensor, index: Any, colour: Any) -> Any:
     return None
 
 
+def _gather(input: torch.Tensor, dim: int, index: torch.Tensor, **others: Any) -> Any:
+    """One picture's patches, (1, N, levels), reordered whole and not level by level."""
+    is_patches = input.dtype == torch.uint8 and input.ndim == 3 and len(input) == 1
+    if others or not is_patches or dim not in (1, -2) or index.shape != input.shape or index.stride(2) != 0:
+        return NotImplemented
+    return input[0].index_select(0, index[0, :, 0])[None]
+
+
 # Each takes the arguments of torch's function, and returns NotImplemented to leave the call to it.
 _COPIES: dict[Any, Callable[..., Any]] = {
     torch.stack: _stack,
@@ -146,6 +154,7 @@ _COPIES: dict[Any, Callable[..., Any]] = {
     torch.Tensor.contiguous: _contiguous,
     torch.nn.functional.pad: _pad,
     torch.Tensor.__setitem__: _paint,
+    torch.Tensor.gather: _gather,
 }
 
 
