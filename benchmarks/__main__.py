@@ -14,7 +14,17 @@ from pathlib import Path
 from benchmarks.harness import UPDATE_DOCS, Settings, print_table
 
 # Each part is a module here with a function `run(settings)`.
-PREPROCESSING = ["images", "video", "startup", "threads", "families", "fast_decode", "audio", "kernel"]
+PREPROCESSING = [
+    "images",
+    "video",
+    "startup",
+    "threads",
+    "overhead",
+    "families",
+    "fast_decode",
+    "audio",
+    "kernel",
+]
 GENERATION = [
     "generation",
     "convert",

@@ -154,7 +154,7 @@ def _image_shape(item: Item, modalities: Sequence[Modality]) -> Hashable | None:
     if not isinstance(item.header, ImageHeader):
         return None
     try:
-        return item.header.size, marshal.dumps(item.options, 2), *modalities  # version 2 ignores identity
+        return item.header.size, marshal.dumps({**item.options}, 2), *modalities  # 2 ignores identity
     except ValueError:
         return None
 

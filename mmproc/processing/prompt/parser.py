@@ -259,7 +259,7 @@ def _shape(raw: RawChat, messages: Sequence[Message], kwargs: Mapping[str, Any])
     """
     if raw.tools is not None:
         return None
-    shape: list[Hashable] = [*kwargs]
+    shape: list[Any] = [*kwargs]
     for value in (raw.add_generation_prompt, raw.continue_final_message, raw.chat_template, *kwargs.values()):
         if type(value) not in (bool, int, str, NoneType):
             return None
