@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import asyncio
 import math
+import threading
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import AsyncGenerator, Iterator, Mapping
+from contextlib import aclosing, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,16 +16,19 @@ from mmproc.backends.base import Backend, Outcome, Packed, Packer, Prepared
 from mmproc.checkpoint.files import Location
 from mmproc.checkpoint.hub import HUB_OPTIONS
 from mmproc.errors import BatchError, DeviceError, MMProcError, OptionWarning
+from mmproc.generation.events import Event
 from mmproc.generation.picture_adapter import picture_adapter, pictures_refused
 from mmproc.interop.vllm.answers import Interpreter, Question, Reply, refuse_lacking
-from mmproc.interop.vllm.launch import as_our_errors, start_engine, stop_engine
+from mmproc.interop.vllm.launch import as_our_errors, has_died, refuse_data_parallel, start_engine, stop_engine
 from mmproc.interop.vllm.routes import PicturePrompt, Route
+from mmproc.interop.vllm.streams import Streams
 from mmproc.processor import MultiModalProcessor
 from mmproc.protocols.config.generation_config import GenerationConfig, checkpoint_defaults, resolve
+from mmproc.protocols.loops import CHECK_EVERY
 from mmproc.protocols.openai.requests import ChatRequest
 from mmproc.protocols.openai.responses import Failure, chat_completion
 
-_PARALLEL_SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
+_PARALLEL_SIZES = ("tensor_parallel_size", "pipeline_parallel_size")
 _SHAPE_RESULTS = ("hf_overrides", "logprobs_mode", "mm_processor_kwargs", "tokenizer", "video_pruning_rate")
 
 
@@ -56,6 +62,7 @@ class VllmBackend(Backend):
         processor_options: Mapping[str, Any],
     ) -> Packer | None:
         checkpoint = processor.checkpoint
+        refuse_data_parallel(options)
         refuse_lacking(resolve(config, checkpoint_defaults(checkpoint, processor.tokenizer)))
         route = Route.for_options(checkpoint, options)
         route.warn_if_ordinary()
@@ -68,6 +75,7 @@ class VllmBackend(Backend):
 
     @classmethod
     def gpus(cls, options: Mapping[str, Any]) -> int:
+        refuse_data_parallel(options)
         return math.prod(checks.count(name, options.get(name) or 1) for name in _PARALLEL_SIZES)
 
     def __init__(self, model: str | MultiModalProcessor, options: Mapping[str, Any]) -> None:
@@ -79,7 +87,10 @@ class VllmBackend(Backend):
         self._engine = start_engine(model.checkpoint, options)
         self._route = Route.for_engine(model.checkpoint, self._engine)
         self._interpreter = Interpreter(model, self._engine.vllm_config)
-        self._questions: dict[int, tuple[Question, Reply]] = {}
+        self.context_length = self._engine.model_config.max_model_len
+        self._replies: dict[int, Reply] = {}
+        self._streams = Streams(self._engine)
+        self._rendering = threading.Lock()  # vLLM's processor takes one prompt at a time
         self._has_warned = False
 
     @property
@@ -91,20 +102,22 @@ class VllmBackend(Backend):
     @property
     def wants_rows(self) -> bool:
         """As many wait as run, so that vLLM can fill each step while this process is busy."""
-        config = self._engine.vllm_config
-        most_running: int = config.scheduler_config.max_num_seqs * config.parallel_config.data_parallel_size
-        return len(self._questions) < 2 * most_running
+        most_running: int = self._engine.vllm_config.scheduler_config.max_num_seqs
+        return len(self._replies) < 2 * most_running
+
+    @property
+    def fault(self) -> str | None:
+        return "vLLM's engine has ended" if has_died(self._engine) else None
 
     @property
     def tokens_so_far(self) -> int:
-        return sum(reply.num_tokens for _, reply in self._questions.values())
+        return sum(reply.num_tokens for reply in self._replies.values())
 
     def add(self, request_id: int, row: Prepared) -> None:
+        prompt, question = self._ask(row, tokens_at_once=CHECK_EVERY)
         with as_our_errors():
-            prompt = self._prompt(row)
-            question = self._interpreter.question(prompt["prompt_token_ids"], row.config)
             self._engine.add_request(str(request_id), prompt, question.params)
-        self._questions[request_id] = question, Reply()
+        self._replies[request_id] = self._interpreter.reply(question)
 
     def step(self) -> Iterator[tuple[int, Outcome]]:
         try:
@@ -113,22 +126,39 @@ class VllmBackend(Backend):
             raise BatchError(f"vLLM failed: {type(error).__name__}: {error}") from error
         for output in outputs:
             request_id = int(output.request_id)
-            if request_id not in self._questions:  # another of its answers has just looped
-                continue
-            question, reply = self._questions[request_id]
-            if is_looping := self._interpreter.take(question, reply, output):
-                self._engine.abort_request([output.request_id])
-            if is_looping or output.finished:
-                del self._questions[request_id]
-                yield request_id, self._outcome(question, reply.output)
+            if request_id in self._replies and (outcome := self._outcome(self._replies[request_id], output)):
+                del self._replies[request_id]
+                if not output.finished:
+                    self._engine.abort_request([output.request_id])
+                yield request_id, outcome
+
+    async def stream(self, request: Prepared) -> AsyncGenerator[Event]:
+        prompt, question = await asyncio.to_thread(self._ask, request, tokens_at_once=1)
+        reply = self._interpreter.reply(question)
+        async with aclosing(self._streams.outputs(prompt, question.params)) as outputs:
+            del prompt
+            async for output in outputs:
+                for event in reply.take(output):
+                    yield event
+                if reply.result:
+                    yield reply.result
+                    return
 
     def close(self) -> None:
+        self._streams.close()
         stop_engine(self._engine)
-        del self._engine
+        del self._engine, self._streams
+
+    def _ask(self, row: Prepared, tokens_at_once: int) -> tuple[dict[str, Any], Question]:
+        with as_our_errors():
+            prompt = self._prompt(row)
+            return prompt, self._interpreter.question(prompt["prompt_token_ids"], row.config, tokens_at_once)
 
     def _prompt(self, row: Prepared) -> dict[str, Any]:
         if row.packed is not None:
-            prompt = PicturePrompt.from_bytes(row.packed.data).processed(self._engine.renderer)
+            pictures = PicturePrompt.from_bytes(row.packed.data)
+            with self._rendering if pictures.items else nullcontext():
+                prompt = pictures.processed(self._engine.renderer)
             self._compare_lengths(len(prompt["prompt_token_ids"]), row.num_tokens)
             return prompt
         assert row.inputs is not None
@@ -146,8 +176,10 @@ class VllmBackend(Backend):
                 stacklevel=2,
             )
 
-    def _outcome(self, question: Question, output: Any) -> Outcome:
+    def _outcome(self, reply: Reply, output: Any) -> Outcome | None:
+        """None while the reply goes on."""
         try:
-            return chat_completion(self._interpreter.result(question, output), self.processor.checkpoint.name)
+            reply.take(output)
         except MMProcError as error:
             return Failure.of(error)
+        return reply.result and chat_completion(reply.result, self.processor.checkpoint.name)

@@ -112,6 +112,7 @@ def serve(
     served_model_name: Annotated[
         str | None, typer.Option(metavar="NAME", help="What requests call the model.", show_default="--model")
     ] = None,
+    backend: Annotated[str, typer.Option(metavar="NAME", help="The engine: mmproc or vllm.")] = "mmproc",
     max_body_bytes: Annotated[int, typer.Option(metavar="N", help="A larger request gets 413.")] = 64 << 20,
     max_requests: Annotated[
         int, typer.Option(metavar="N", help="Waiting and running together. One more gets 429.")
@@ -138,7 +139,7 @@ def serve(
     processor: ProcessorFlags,
     engine: EngineFlags,
 ) -> None:
-    """Serve a model through OpenAI's Chat Completions API. --dtype is auto unless given."""
+    """Serve a model through OpenAI's Chat Completions and Responses APIs. --dtype is auto unless given."""
     from mmproc.server import process
     from mmproc.server.options import ServerOptions
 
@@ -159,9 +160,11 @@ def serve(
     loading = _processor_options(processor, media, options)
 
     def load() -> tuple[Backend, Packer | None]:
-        from mmproc.backends.engine import EngineBackend
+        from mmproc.backends import backend_spec
         from mmproc.processor import MultiModalProcessor
+        from mmproc.protocols.config.generation_config import GenerationConfig
 
+        spec = backend_spec(backend, _engine_options(engine, processor))
         loaded = MultiModalProcessor.from_pretrained(model, **loading)
         # A variable that the template does not know would fail every request.
         loaded.count_tokens(
@@ -169,7 +172,8 @@ def serve(
         )
 
         quiet_loading()
-        return EngineBackend(loaded, _engine_options(engine, processor)), None
+        packer = spec.kind.packer(loaded, spec.options, GenerationConfig(), loading)
+        return spec.start(loaded), packer
 
     process.serve(load, host, port, options)
 

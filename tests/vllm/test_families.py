@@ -159,8 +159,8 @@ def test_every_media_option_gives_as_many_features_as_placeholders(setup):
 def test_the_ordinary_route_gives_a_prompt_of_the_same_length(setup, monkeypatch):
     if setup.name in UNLIKE_TRANSFORMERS:
         pytest.skip("vLLM's processor lays out another prompt")
-    monkeypatch.setattr(routes, "RELEASES", ("0.1",))
-    with pytest.warns(OptionWarning, match="checked with vLLM 0.1, and this is .* gets resized pictures"):
+    monkeypatch.setattr(routes.check, "difference", lambda *_: "some way")
+    with pytest.warns(OptionWarning, match="disagree .* some way.* gets resized pictures"):
         handoff = Handoff(setup.processor, setup.engine)
     assert not handoff.is_direct
     media = CASES["image and video" if setup.name in WITH_VIDEO else "image"]

@@ -169,8 +169,8 @@ def test_every_other_option_is_refused(outputs):
         assert error["code"] == "invalid_request" and words in error["message"]
 
 
-def test_an_unchecked_release_takes_the_ordinary_route_and_says_so(model, outputs, tmp_path, monkeypatch):
-    monkeypatch.setattr(routes, "RELEASES", ("0.1",))
+def test_a_release_that_disagrees_takes_the_ordinary_route_and_says_so(model, outputs, tmp_path, monkeypatch):
+    monkeypatch.setattr(routes.check, "difference", lambda *_: "some way")
     with pytest.warns(OptionWarning) as caught:
         records = run(model, MEDIA, tmp_path / "out.jsonl", backend="vllm")
     route, length = (str(each.message) for each in caught if each.category is OptionWarning)

@@ -43,24 +43,27 @@ def test_without_vllm_the_extra_is_named(checkpoint, tmp_path, monkeypatch):
         run_batch(model, [ROW], tmp_path / "out.jsonl", backend="vllm")
     with pytest.raises(OptionError, match="num_beams=1 turns it off"):
         run_batch(model, [ROW], tmp_path / "out.jsonl", GenerationConfig(num_beams=2), backend="vllm")
+    with pytest.raises(OptionError, match="data_parallel_size.*--ray"):
+        run_batch(model, [ROW], tmp_path / "out.jsonl", backend="vllm", engine_options={"data_parallel_size": 2})
     assert not (tmp_path / "out.jsonl").exists()
 
 
 @pytest.mark.parametrize(
-    ("release", "options", "reason"),
+    ("verdict", "options", "reason"),
     [
-        ("0.33.0", {}, "checked with vLLM 0.32, and this is 0.33.0"),
-        ("0.32.1", {"model_impl": "transformers"}, "model_impl"),
-        ("0.32.1", {"video_pruning_rate": 0.5}, "video_pruning_rate"),
-        ("0.32.1", {"hf_overrides": {"architectures": ["Other"]}}, "that vLLM runs as Other"),
+        ("they disagree", {}, "they disagree"),
+        (None, {"model_impl": "transformers"}, "model_impl"),
+        (None, {"video_pruning_rate": 0.5}, "video_pruning_rate"),
+        (None, {"hf_overrides": {"architectures": ["Other"]}}, "that vLLM runs as Other"),
     ],
 )
-def test_what_is_not_checked_gets_the_same_pixels_as_pictures(monkeypatch, release, options, reason):
+def test_what_is_not_checked_gets_the_same_pixels_as_pictures(monkeypatch, verdict, options, reason):
     model = wide_checkpoint("qwen2_5_vl")
     monkeypatch.setattr(routes, "installed_release", lambda: "0.32.0+cpu")
+    monkeypatch.setattr(routes, "_check_before_start", lambda *_: None)
     with warnings.catch_warnings(action="error", category=OptionWarning):
         direct = prepared(model, ROW, {}, max_model_len=200, overflow="shrink")
-    monkeypatch.setattr(routes, "installed_release", lambda: release)
+    monkeypatch.setattr(routes, "_check_before_start", lambda *_: verdict)
     with pytest.warns(OptionWarning, match=f"{reason}.*gets resized pictures"):
         ordinary = prepared(model, ROW, options, max_model_len=200, overflow="shrink")
 
@@ -99,3 +102,5 @@ def test_on_ray_an_engine_takes_the_gpus_that_it_asks_for(monkeypatch):
     assert stages.generate_stage(Dataset(), "model", backend="vllm", **sizes) == (2, 8)
     with pytest.raises(OptionError, match="needs 32 GPUs, and this Ray cluster has 16"):
         stages.generate_stage(Dataset(), "model", backend="vllm", tensor_parallel_size=32)
+    with pytest.raises(OptionError, match="data_parallel_size is not supported"):
+        stages.generate_stage(Dataset(), "model", backend="vllm", data_parallel_size=2)

@@ -6,7 +6,7 @@ Each generation option is carried over into vLLM's `SamplingParams`, or refused.
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,14 +17,14 @@ from mmproc.generation.decoding.detokenizer import Detokenizer, Vocabulary, cont
 from mmproc.generation.decoding.grammar import Grammars
 from mmproc.generation.decoding.prompt import PromptTable
 from mmproc.generation.decoding.sequence import Choice, TokenSequence, opens_thought
-from mmproc.generation.decoding.transcript import CompletionBuilder
+from mmproc.generation.decoding.transcript import CompletionBuilder, Transcript
+from mmproc.generation.events import ChoiceEvent
 from mmproc.inputs import ModelInputs
 from mmproc.processor import MultiModalProcessor
 from mmproc.protocols.config.generation_config import GenerationConfig, checkpoint_defaults, resolve
 from mmproc.protocols.config.room import answer_limit
 from mmproc.protocols.config.settings import RequestSettings
-from mmproc.protocols.loops import CHECK_EVERY, ending_loop
-from mmproc.protocols.results import Completion, GenerationResult, Usage
+from mmproc.protocols.results import GenerationResult, Usage
 
 # The options that vLLM's engine lacks, each with the value at which it asks for nothing.
 _LACKING: Mapping[str, Any] = {
@@ -48,18 +48,52 @@ class Question:
     """Only its tokens."""
 
 
-@dataclass
 class Reply:
-    """What vLLM has said to a question so far."""
+    """What vLLM has said to a question so far, read token by token."""
 
-    output: Any = None
-    """Its `RequestOutput`s, joined."""
-    texts: dict[int, str] = field(default_factory=dict)
-    """Each answer's text, roughly: enough to see a loop in."""
+    def __init__(self, question: Question, answers: list[tuple[TokenSequence, Transcript]]) -> None:
+        self.result: GenerationResult | None = None
+        """Set once every answer has ended. vLLM may not know that yet, as in a loop or a run of stop ids."""
+        self._question = question
+        self._answers = answers
+        self._cached_tokens = 0
 
     @property
     def num_tokens(self) -> int:
-        return sum(len(answer.token_ids) for answer in self.output.outputs) if self.output else 0
+        return sum(len(sequence.token_ids) for sequence, _ in self._answers)
+
+    def take(self, output: Any) -> list[ChoiceEvent]:
+        """The events for the next `RequestOutput`."""
+        self._cached_tokens = output.num_cached_tokens or self._cached_tokens
+        is_sampled, events = self._question.settings.strategy == "sampling", []
+        for piece in output.outputs:
+            # Greedy answers are all alike, so vLLM writes only one.
+            for sequence, transcript in [self._answers[piece.index]] if is_sampled else self._answers:
+                if not sequence.finish_reason:
+                    self._extend(sequence, piece)
+                    events += transcript.update()
+        outputs = tuple(each.completion for _, each in self._answers if each.completion)
+        if len(outputs) == len(self._answers):
+            usage = Usage(self._question.prompt.length, self.num_tokens, self._cached_tokens)
+            self.result = GenerationResult(
+                **vars(outputs[0]), request_id=output.request_id, outputs=outputs, usage=usage
+            )
+        return events
+
+    def _extend(self, sequence: TokenSequence, piece: Any) -> None:
+        if piece.finish_reason not in (None, "stop", "length"):
+            raise GenerationError(f"vLLM ended the answer with {piece.finish_reason!r}")
+        count = sequence.settings.config.logprobs
+        for position, token_id in enumerate(piece.token_ids):
+            if count is None:
+                sequence.append(Choice(token_id, score=0))
+            else:
+                sequence.append(_with_logprobs(token_id, piece.logprobs[position], count))
+            if sequence.finish_reason:
+                return
+        if piece.finish_reason:
+            sequence.finish_reason = piece.finish_reason
+            sequence.text.finish()
 
 
 class Interpreter:
@@ -79,46 +113,26 @@ class Interpreter:
         self._max_model_len = vllm_config.model_config.max_model_len
         self._structured_outputs = vllm_config.structured_outputs_config
 
-    def question(self, token_ids: list[int], config: GenerationConfig) -> Question:
+    def question(self, token_ids: list[int], config: GenerationConfig, tokens_at_once: int) -> Question:
         """The request for a prompt of these tokens. The checkpoint's defaults go under `config`."""
         config = resolve(config, self._defaults)
         prompt = PromptTable(_as_text(token_ids), (), self._vocab_size)
         max_new_tokens = answer_limit(prompt.length, self._max_model_len, config)
         assert max_new_tokens is not None
         settings = RequestSettings(config, self._tokenizer, self._vocab_size, prompt.length, max_new_tokens)
-        return Question(
-            _sampling_params(settings, self._eos_ids, self._grammar(settings, prompt)), settings, prompt
-        )
+        params = _sampling_params(settings, self._eos_ids, self._grammar(settings, prompt))
+        params.stream_interval = tokens_at_once
+        return Question(params, settings, prompt)
 
-    def take(self, question: Question, reply: Reply, output: Any) -> bool:
-        """Add the next `RequestOutput` to the reply. Returns whether it loops, and must be stopped."""
-        if reply.output is None:
-            reply.output = output
-        else:
-            reply.output.add(output, aggregate=True)
-        settings = question.settings
-        if output.finished or not settings.config.stop_loops:
-            return False
-        for answer in output.outputs:
-            text = reply.texts.get(answer.index, "") + self._vocabulary.decode(list(answer.token_ids))
-            reply.texts[answer.index] = text
-            if reply.num_tokens > settings.min_new_tokens and ending_loop(text):
-                for unfinished in reply.output.outputs:
-                    unfinished.finish_reason = unfinished.finish_reason or "repetition"
-                return True
-        return False
-
-    def result(self, question: Question, output: Any) -> GenerationResult:
-        """What a finished `RequestOutput` says."""
-        answers = sorted(output.outputs, key=lambda answer: answer.index)
-        if question.settings.strategy != "sampling":
-            answers *= question.settings.config.num_return_sequences or 1
-        outputs = tuple(self._completion(question, answer, index) for index, answer in enumerate(answers))
-        completion_tokens = sum(len(each.token_ids) for each in outputs)
-        usage = Usage(question.prompt.length, completion_tokens, output.num_cached_tokens or 0)
-        return GenerationResult(
-            **vars(outputs[0]), request_id=output.request_id, outputs=outputs, usage=usage
-        )
+    def reply(self, question: Question) -> Reply:
+        """An empty reply, to give the question's outputs to."""
+        settings, answers = question.settings, []
+        stops, skipped = settings.config.stop or (), self._vocabulary.skipped(settings)
+        for index in range(settings.config.num_return_sequences or 1):
+            text = Detokenizer(self._vocabulary, stops, skipped, self._thought_end)
+            sequence = TokenSequence(question.prompt, settings, text)
+            answers.append((sequence, self._completions.transcript(sequence, index)))
+        return Reply(question, answers)
 
     def _grammar(self, settings: RequestSettings, prompt: PromptTable) -> str | None:
         """The grammar that mmproc's engine would enforce, which vLLM runs with the same library."""
@@ -146,30 +160,6 @@ class Interpreter:
                 "the format after it; or turn thinking off"
             )
         return grammar
-
-    def _completion(self, question: Question, answer: Any, index: int) -> Completion:
-        """Take vLLM's tokens one by one. A run of `stop_token_ids`, which vLLM writes past, ends it here."""
-        if answer.finish_reason not in ("stop", "length", "repetition"):
-            raise GenerationError(f"vLLM ended the answer with {answer.finish_reason!r}")
-        config = question.settings.config
-        skipped = self._vocabulary.skipped(question.settings)
-        text = Detokenizer(self._vocabulary, config.stop or (), skipped, self._thought_end)
-        sequence = TokenSequence(question.prompt, question.settings, text)
-        for position, token_id in enumerate(answer.token_ids):
-            if config.logprobs is None:
-                sequence.append(Choice(token_id, score=0))
-            else:
-                sequence.append(_with_logprobs(token_id, answer.logprobs[position], config.logprobs))
-            if sequence.finish_reason:
-                break
-        else:
-            sequence.finish_reason = answer.finish_reason
-            text.finish()
-
-        transcript = self._completions.transcript(sequence, index)
-        transcript.update()
-        assert transcript.completion
-        return transcript.completion
 
 
 def refuse_lacking(config: GenerationConfig) -> None:
@@ -207,7 +197,6 @@ def _sampling_params(settings: RequestSettings, usual_eos_ids: tuple[int, ...], 
         structured_outputs=None if grammar is None else StructuredOutputsParams(grammar=grammar),
         thinking_token_budget=config.reasoning_max_tokens,
         output_kind=RequestOutputKind.DELTA,
-        stream_interval=CHECK_EVERY,
         **_distribution(config),
     )
 

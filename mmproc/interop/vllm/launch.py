@@ -34,8 +34,31 @@ _DEFAULTS: Mapping[str, Any] = {
 
 def start_engine(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Any:
     """An `LLMEngine`. `options` are those of vLLM's `LLM`, and `device`, which must be vLLM's own."""
+    arguments = engine_arguments(checkpoint, options)
+    import vllm
+
+    try:
+        return vllm.LLM(**arguments).llm_engine
+    except Exception as error:  # it has no class of its own for these
+        raise CheckpointError(f"vLLM could not start on {checkpoint.name}: {error}") from error
+
+
+def load_renderer(arguments: Mapping[str, Any]) -> Any:
+    """The front end that an engine with these arguments would have. It takes no device and no weights."""
+    from vllm import EngineArgs
+    from vllm.config import DeviceConfig, VllmConfig
+    from vllm.renderers import renderer_from_config
+
+    known = {field.name for field in dataclasses.fields(EngineArgs)} - {"structured_outputs_config"}
+    model_config = EngineArgs(**{name: arguments[name] for name in known & arguments.keys()}).create_model_config()
+    return renderer_from_config(VllmConfig(model_config=model_config, device_config=DeviceConfig("cpu")))
+
+
+def engine_arguments(checkpoint: Checkpoint, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The checked keywords for `LLM`. This imports vLLM."""
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
+    refuse_data_parallel(options)
     location = _location(checkpoint)
     import vllm
     from vllm.platforms import current_platform
@@ -51,10 +74,20 @@ def start_engine(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Any:
     refuse_unknown(given, known - {"model", "revision"}, "option of vLLM")
     structured_outputs = checks.mapping("structured_outputs_config", given.get("structured_outputs_config"))
     given["structured_outputs_config"] = {"backend": "guidance", **structured_outputs}
-    try:
-        return vllm.LLM(**{**_DEFAULTS, **location, **given}).llm_engine
-    except Exception as error:  # it has no class of its own for these
-        raise CheckpointError(f"vLLM could not start on {checkpoint.name}: {error}") from error
+    return {**_DEFAULTS, **location, **given}
+
+
+def refuse_data_parallel(options: Mapping[str, Any]) -> None:
+    if options.get("data_parallel_size") not in (None, 1):
+        raise OptionError(
+            "data_parallel_size is not supported, since vLLM's LLM refuses it; a job with --ray starts as "
+            "many engines as fit, and a server needs a process for each replica"
+        )
+
+
+def has_died(engine: Any) -> bool:
+    """Whether the engine's own process has ended. One that runs in this process has none."""
+    return bool(getattr(getattr(engine.engine_core, "resources", None), "engine_dead", False))
 
 
 def stop_engine(engine: Any) -> None:

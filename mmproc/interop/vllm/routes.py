@@ -1,16 +1,17 @@
 """The two routes by which a prompt reaches vLLM, and the choice between them.
 
 On the direct route vLLM gets mmproc's tensors (`tensors.py`). A wrong one gives wrong answers with no error,
-so it is taken only for the releases and families that tests/vllm/ has checked. On the ordinary route vLLM's
-own processor gets the prompt's tokens, and pictures at their planned size.
+so it is taken only for the families that tests/vllm/ has checked, and only if the installed vLLM's own
+processor agrees with it on small samples (`check.py`). On the ordinary route that processor gets the prompt's
+tokens, and pictures at their planned size.
 """
 
 from __future__ import annotations
 
 import warnings
 from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from importlib import metadata
 from typing import Any, Self
 
@@ -22,11 +23,13 @@ from mmproc import checks
 from mmproc.checkpoint.files import Checkpoint
 from mmproc.checkpoint.tokenizer import Tokenizer
 from mmproc.errors import MissingDependencyError, OptionWarning
-from mmproc.inputs import ModelInputs, require_family
+from mmproc.image_processors import ImageProcessorRegistry
+from mmproc.inputs import Modality, ModelInputs, require_family
+from mmproc.interop.vllm import check
+from mmproc.interop.vllm.launch import engine_arguments, load_renderer
 from mmproc.processing.pictures import PicturedChat, Pictures
+from mmproc.processor import MultiModalProcessor
 from mmproc.registry import built_in_families, family_name
-
-RELEASES = ("0.32",)
 
 
 @dataclass(frozen=True)
@@ -39,17 +42,20 @@ class Route:
 
     @classmethod
     def for_options(cls, checkpoint: Checkpoint, options: Mapping[str, Any]) -> Self:
-        """For an engine that is yet to start, with these options of `LLM`. It does not import vLLM."""
+        """For an engine that is yet to start, with these options of `LLM`. It loads vLLM's front end."""
         config = {**checkpoint.config, **checks.mapping("hf_overrides", options.get("hf_overrides"))}
         family, architecture = family_name(checkpoint), next(iter(config.get("architectures") or ()), None)
-        return cls(family, _why_unchecked(family, architecture, options))
+        if reason := _why_unchecked(family, architecture, options):
+            return cls(family, reason)
+        return cls(family, _check_before_start(checkpoint, options))
 
     @classmethod
     def for_engine(cls, checkpoint: Checkpoint, engine: Any) -> Self:
         family, config = family_name(checkpoint), engine.model_config
         pruning_rate = getattr(config.multimodal_config, "video_pruning_rate", None)
         options = {"model_impl": config.model_impl, "video_pruning_rate": pruning_rate}
-        return cls(family, _why_unchecked(family, config.architecture, options))
+        reason = _why_unchecked(family, config.architecture, options)
+        return cls(family, reason or disagreement(checkpoint, lambda: engine.renderer))
 
     def warn_if_ordinary(self) -> None:
         if self.why_ordinary:
@@ -66,9 +72,7 @@ class Route:
 
 def _why_unchecked(family: str, architecture: str | None, options: Mapping[str, Any]) -> str | None:
     """Why vLLM may not be given this family's tensors, or None if it may. `options` are those of `LLM`."""
-    release = installed_release()
-    if ".".join(release.split(".")[:2]) not in RELEASES:
-        return f"the hand-off is checked with vLLM {' and '.join(RELEASES)}, and this is {release}"
+    installed_release()
     row = built_in_families().get(family)
     if row is None or row.vllm is None:
         return f"the hand-off is not checked for {family} models"
@@ -79,6 +83,45 @@ def _why_unchecked(family: str, architecture: str | None, options: Mapping[str, 
     if options.get("video_pruning_rate"):
         return "the hand-off is not checked with video_pruning_rate"
     return None
+
+
+def _check_before_start(checkpoint: Checkpoint, options: Mapping[str, Any]) -> str | None:
+    arguments = engine_arguments(checkpoint, options)  # whose refusals are no reason for another route
+    return disagreement(checkpoint, lambda: load_renderer(arguments))
+
+
+def disagreement(checkpoint: Checkpoint, get_renderer: Callable[[], Any]) -> str | None:
+    """How the direct route differs from vLLM's own processor on a picture or a clip, or None."""
+    release = f"vLLM {installed_release()}"
+    try:
+        from mmproc.interop.vllm.tensors import direct_prompt  # a release may lack what it imports
+
+        renderer, model_class = get_renderer(), built_in_families()[family_name(checkpoint)].vllm
+        assert model_class is not None
+        config = renderer.model_config.multimodal_config
+        processor = MultiModalProcessor(checkpoint, mm_processor_kwargs=config.mm_processor_kwargs, cache=False)
+        has_video = "video" in ImageProcessorRegistry.get(processor.model_type)(checkpoint).options
+        for modality in ("image", "video") if has_video and not model_class.video_as_image else ("image",):
+            if config.get_limit_per_prompt(modality) == 0:
+                continue
+            inputs, pictures = _sample_prompts(processor, modality)
+            ours, theirs = direct_prompt(inputs, renderer.model_config), pictures.processed(renderer, cached=False)
+            if how := check.difference(ours, theirs, modality):
+                return f"{release} and mmproc disagree on a sample {modality}, in {how}"
+    except Exception as error:  # the interface of an unknown release may fail in any way
+        return f"the hand-off could not be checked with {release} ({type(error).__name__}: {error!s:.300})"
+    return None
+
+
+def _sample_prompts(processor: MultiModalProcessor, modality: Modality) -> tuple[ModelInputs, PicturePrompt]:
+    """A sample for each route. An image keeps its own size, so that vLLM resizes it itself."""
+    pixels = check.sample(modality)
+    media = {"type": modality, modality: pixels[0] if modality == "image" else pixels}
+    messages = [{"role": "user", "content": [media, {"type": "text", "text": "What is this?"}]}]
+    chat = processor.with_pictures(messages)
+    if modality == "image":
+        chat = replace(chat, pictures={part: replace(each, pixels=pixels) for part, each in chat.pictures.items()})
+    return processor(messages), PicturePrompt.of(chat, processor.tokenizer)
 
 
 def installed_release() -> str:
@@ -117,8 +160,11 @@ class PicturePrompt(msgspec.Struct):
     def to_bytes(self) -> bytes:
         return msgspec.msgpack.encode(self)
 
-    def processed(self, renderer: Any) -> dict[str, Any]:
-        """The prompt for an engine, from that engine's own `renderer`."""
+    def processed(self, renderer: Any, cached: bool = True) -> dict[str, Any]:
+        """The prompt for an engine, from that engine's own `renderer`.
+
+        One that will not be sent must not be `cached`, or vLLM would take it that its engine has the pixels.
+        """
         media: dict[str, list[Any]] = defaultdict(list)
         for item in self.items:
             pixels = np.frombuffer(item.pixels, np.uint8).reshape(item.shape)
@@ -127,7 +173,7 @@ class PicturePrompt(msgspec.Struct):
             else:
                 media["video"].append((pixels.copy(), item.video_metadata))
         (prompt,) = renderer.render_cmpl(
-            [{"prompt_token_ids": self.token_ids, "multi_modal_data": dict(media)}]
+            [{"prompt_token_ids": self.token_ids, "multi_modal_data": dict(media)}], skip_mm_cache=not cached
         )
         return dict(prompt)
 
