@@ -9,11 +9,18 @@ import base64
 import io
 import itertools
 import json
+import os
+import random
+import socket
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import httpx
@@ -21,7 +28,7 @@ import psutil
 from PIL import Image
 
 from benchmarks import media
-from benchmarks.harness import Settings, megabytes, print_table
+from benchmarks.harness import Settings, duration, megabytes, print_table
 from mmproc import Engine, GenerationConfig
 from mmproc.cli.flags import quiet_loading
 from tests.server.servers import Server, ask
@@ -30,6 +37,12 @@ from tests.support.checkpoints import tiny_checkpoint
 CLIENTS = 32
 CHAT = "/v1/chat/completions"
 MEDIA_OPTIONS = {"do_image_splitting": False}
+# No usage report, and no address but loopback.
+VLLM_ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1", "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo", "VLLM_CPU_OMP_THREADS_BIND": "nobind", "VLLM_CPU_NUM_OF_RESERVED_CPU": "0",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "1",
+}  # fmt: skip
 
 Chat = list[dict[str, Any]]
 _seeds = itertools.count(5000)  # no picture comes twice, so no run finds another's in a cache
@@ -108,20 +121,98 @@ def throughput(settings: Settings) -> None:
     print_table(title, ["Caller", "Tokens a second", "Of the offline engine"], rows)
 
 
+def family(pid: int) -> list[psutil.Process]:
+    return [process := psutil.Process(pid), *process.children(recursive=True)]
+
+
+def large_chats() -> list[Chat]:
+    """One about a 12-megapixel photo and one about a PDF, neither seen before."""
+    page = media.collage(850, 1100, next(_seeds))
+    page.save(pdf := io.BytesIO(), "PDF", resolution=100, save_all=True, append_images=[page] * 3)
+    file = {"type": "file", "file": {"file_data": base64.b64encode(pdf.getvalue()).decode()}}
+    photo = ask(data_url(media.collage(4000, 3000, next(_seeds))))
+    return [photo, [{"role": "user", "content": [file, "What is this?"]}]]
+
+
 def memory(settings: Settings) -> None:
     """A tiny model, so that what the server itself keeps would show. The first round fills the caches."""
-    per_round = 8 if settings.quick else 400
-    work, rows = chats(5 * per_round, per_round // 4, (112, 112)), []
-    with Server(tiny_checkpoint("qwen2_5_vl")) as server:
-        for done in range(per_round, len(work) + 1, per_round):
-            part = work[done - per_round : done]
-            served(server, part[::2], 8, stream=False)
-            served(server, part[1::2], 8, stream=True)
-            rows.append([f"{done:,}", megabytes(psutil.Process(server.process.pid).memory_info().rss)])
+    per_round, rows = 20 if settings.quick else 200, []
+    with Server(tiny_checkpoint("qwen2_5_vl"), "--mm-processor-kwargs", '{"max_pixels": 400000}') as server:
+        for done in range(1, settings.rounds(5) + 1):
+            work = chats(per_round * 9 // 10, per_round // 4, (112, 112))
+            work += [chat for _ in range(per_round // 20) for chat in large_chats()]
+            random.Random(done).shuffle(work)
+            served(server, work[::2], 8, stream=False)
+            served(server, work[1::2], 8, stream=True)
+            resident = sum(process.memory_info().rss for process in family(server.process.pid))
+            rows.append([f"{done * per_round:,}", megabytes(resident)])
     print_table(f"Server: memory under {CLIENTS} clients", ["Requests so far", "Resident"], rows)
+
+
+def front_end_seconds(command: list[str], pages: Sequence[str]) -> float:
+    """A server's CPU time for a page, outside vLLM's engine. The first page warms it up."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    command = [*command, "--host", "127.0.0.1", "--port", str(port), "--served-model-name", "m"]
+    server = subprocess.Popen(command, env=os.environ | VLLM_ENVIRONMENT, stdout=sys.stderr)
+    http = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=None, trust_env=False)
+
+    def is_up() -> bool:
+        with suppress(httpx.TransportError):
+            return http.get("/health").is_success
+        return False
+
+    def seconds_after(some: Sequence[str]) -> float:
+        for page in some:
+            http.post(CHAT, json={"model": "m", "messages": ask(page), "max_tokens": 1}).raise_for_status()
+        return sum(
+            sum(each.cpu_times()[:2])
+            for each in family(server.pid)
+            if "Engine" not in each.name() and "Worker" not in each.name()
+        )
+
+    try:
+        while not is_up():
+            if server.poll() is not None:
+                raise AssertionError(f"{command} did not start")
+            time.sleep(0.5)
+        before = seconds_after(pages[:1])
+        return (seconds_after(pages[1:]) - before) / (len(pages) - 1)
+    finally:
+        http.close()
+        server.terminate()
+        server.wait()
+
+
+def front_ends(settings: Settings, environment: Path) -> None:
+    from tests.vllm.support import SMALL, wide_checkpoint
+
+    sheet, pages = Image.open(media.page()), []
+    for top in range(3 if settings.quick else 13):
+        sheet.crop((0, 500 + top, 1920, 1580 + top)).save(png := io.BytesIO(), "PNG")
+        pages.append(f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}")
+    model, python = str(wide_checkpoint("qwen2_5_vl")), str(environment / "bin/python")
+    pixels = ["--mm-processor-kwargs", '{"min_pixels": 3136, "max_pixels": 2200000}']
+    options = SMALL | {"max_num_batched_tokens": 4096}
+    ours = [python, "-m", "mmproc", "serve", "--backend", "vllm", "--model", model, *pixels]
+    ours += ["--engine-options", json.dumps(options)]
+    theirs = [python, "-m", "vllm.entrypoints.cli.main", "serve", model, *pixels]
+    for name, value in options.items():
+        theirs += [f"--{name.replace('_', '-')}", *([] if value is True else [json.dumps(value)])]
+    baseline, seconds = front_end_seconds(theirs, pages), front_end_seconds(ours, pages)
+    rows = [
+        ["`vllm serve`", duration(baseline), "100%"],
+        ["`mmproc serve --backend vllm`", duration(seconds), f"{seconds / baseline:.0%}"],
+    ]
+    print_table(
+        "Server: the front end's CPU time for a 1080p page", ["Server", "CPU time", "Of vLLM's"], rows
+    )
 
 
 def run(settings: Settings) -> None:
     quiet_loading()
     throughput(settings)
     memory(settings)
+    if folder := os.environ.get("MMPROC_BENCHMARKS_VLLM"):
+        front_ends(settings, Path(folder))

@@ -19,7 +19,13 @@ from mmproc.errors import BatchError, DeviceError, MMProcError, OptionWarning
 from mmproc.generation.events import Event
 from mmproc.generation.picture_adapter import picture_adapter, pictures_refused
 from mmproc.interop.vllm.answers import Interpreter, Question, Reply, refuse_lacking
-from mmproc.interop.vllm.launch import as_our_errors, has_died, refuse_data_parallel, start_engine, stop_engine
+from mmproc.interop.vllm.launch import (
+    as_our_errors,
+    has_died,
+    refuse_data_parallel,
+    start_engine,
+    stop_engine,
+)
 from mmproc.interop.vllm.routes import PicturePrompt, Route
 from mmproc.interop.vllm.streams import Streams
 from mmproc.processor import MultiModalProcessor

@@ -16,7 +16,7 @@ from mmproc.batch.prepare import Preparer
 from mmproc.batch.progress import Summary
 from mmproc.batch.rows.row import Row
 from mmproc.errors import DeviceError
-from mmproc.protocols.config.fields import json_schema
+from mmproc.protocols.config.fields import answer_pattern, json_schema
 from mmproc.protocols.config.generation_config import GenerationConfig
 from mmproc.protocols.config.tools import tool_use
 from mmproc.protocols.loops import find_loop
@@ -190,6 +190,8 @@ def cut_failure(
         why = "a limit that you did not set cut the answer: the context, or the model's or server's default"
     elif cut and has_schema:
         why = "the token limit cut the answer's JSON"
+    elif cut and answer_pattern(config.response_format) is not None:
+        why = "the token limit cut the answer before it matched its regex or choice"
     elif any(_may_be_calling(message, config) for message in cut):
         why = "the token limit cut a tool call"
     elif has_schema and any(_lacks_json(choice["message"]) for choice in completion["choices"]):

@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import re
 
 import openai
 import pytest
@@ -105,6 +106,9 @@ def test_a_responses_output_can_be_sent_back_with_a_tools_result(server):
         ({"previous_response_id": "resp_1"}, "previous_response_id.*stores nothing"),
         ({"given": [{"type": "item_reference", "id": "a"}]}, r"input\[0\].*item_reference"),
         ({"given": [{"role": "user", "content": [{"type": "input_image", "file_id": "a"}]}]}, "file_id"),
+        ({"extra_body": {"structured_outputs": {"grammar": "a"}}}, "grammar"),
+        ({"extra_body": {"guided_choice": []}}, "choice"),
+        ({"extra_body": {"guided_regex": "("}}, "cannot be enforced"),
         ({"background": True}, "background"),
         ({"tools": [{"type": "web_search"}]}, "web_search"),
         ({"reasoning": {"efort": "low"}}, "efort"),
@@ -114,3 +118,20 @@ def test_a_responses_output_can_be_sent_back_with_a_tools_result(server):
 def test_what_it_cannot_do_is_refused_by_name(server, body, words):
     with pytest.raises(openai.BadRequestError, match=words):
         create(server, **body)
+
+
+CHOICES = ["a/b (c)", "1+1 = 2?\n", "$5\\$"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "pattern"),
+    [
+        ({"guided_choice": CHOICES}, "|".join(map(re.escape, CHOICES))),
+        *[({"structured_outputs": {"choice": [each]}}, re.escape(each)) for each in CHOICES],
+        ({"structured_outputs": {"regex": r"^\d{2}/[a-c]$"}}, r"\d{2}/[a-c]"),
+        ({"structured_outputs": {"json": json.dumps({"enum": [2, 3]})}}, "2|3"),
+    ],
+)
+def test_vllms_structured_outputs_hold_on_both_routes(server, fields, pattern):
+    assert re.fullmatch(pattern, create(server, extra_body=fields).output_text)
+    assert re.fullmatch(pattern, server.create(extra_body=fields).choices[0].message.content)

@@ -45,7 +45,11 @@ def test_the_installed_release_agrees(disagreement):
         ("image", changed("image_grid_thw", lambda data: data[[0, 2, 1]]), "the values of image_grid_thw"),
         ("image", lambda prompt, _: prompt["prompt_token_ids"].pop(), "its tokens"),
         ("image", shifted, "its tokens"),
-        ("video", changed("pixel_values_videos", lambda data: data.flip(1)), "the values of pixel_values_videos"),
+        (
+            "video",
+            changed("pixel_values_videos", lambda data: data.flip(1)),
+            "the values of pixel_values_videos",
+        ),
         ("video", changed("second_per_grid_ts", lambda data: data * 2), "the values of second_per_grid_ts"),
         ("video", lambda prompt, _: prompt["mm_kwargs"]["video"][0].pop("video_grid_thw"), "video_grid_thw"),
     ],

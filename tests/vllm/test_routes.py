@@ -43,8 +43,10 @@ def test_without_vllm_the_extra_is_named(checkpoint, tmp_path, monkeypatch):
         run_batch(model, [ROW], tmp_path / "out.jsonl", backend="vllm")
     with pytest.raises(OptionError, match="num_beams=1 turns it off"):
         run_batch(model, [ROW], tmp_path / "out.jsonl", GenerationConfig(num_beams=2), backend="vllm")
-    with pytest.raises(OptionError, match="data_parallel_size.*--ray"):
-        run_batch(model, [ROW], tmp_path / "out.jsonl", backend="vllm", engine_options={"data_parallel_size": 2})
+    with pytest.raises(OptionError, match=r"data_parallel_size.*--ray"):
+        run_batch(
+            model, [ROW], tmp_path / "out.jsonl", backend="vllm", engine_options={"data_parallel_size": 2}
+        )
     assert not (tmp_path / "out.jsonl").exists()
 
 

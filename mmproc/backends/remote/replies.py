@@ -18,7 +18,7 @@ import msgspec
 import referencing
 
 from mmproc.errors import OptionError
-from mmproc.protocols.config.fields import json_schema
+from mmproc.protocols.config.fields import answer_pattern, json_schema
 from mmproc.protocols.config.generation_config import GenerationConfig
 from mmproc.protocols.config.tools import ToolUse, tool_use
 from mmproc.protocols.loops import CHECK_EVERY, ending_loop
@@ -184,6 +184,8 @@ def _thought(part: _Part) -> str:
 
 def check_schemas(config: GenerationConfig) -> None:
     """Refuse a schema that no answer could be checked against, before the row is sent."""
+    if answer_pattern(config.response_format) is not None:
+        raise OptionError("a server's answer cannot be held to a regex or a choice; use a JSON schema")
     strict = [function.parameters for function in tool_use(config).functions.values() if function.strict]
     for schema in filter(None, [json_schema(config.response_format), *strict]):
         _validator(json.dumps(schema))

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from mmproc.checkpoint.tokenizer import Tokenizer
 from mmproc.errors import GenerationError, MissingDependencyError, OptionError
-from mmproc.protocols.config.fields import json_schema
+from mmproc.protocols.config.fields import answer_pattern, json_schema
 from mmproc.protocols.config.settings import RequestSettings
 from mmproc.protocols.formats.calls import ToolCallParser
 from mmproc.protocols.formats.rules import Rules
@@ -33,10 +33,17 @@ def _llguidance() -> Any:
 
 def check_response_format(response_format: Mapping[str, Any] | None) -> None:
     """Refuse a schema that cannot be enforced. It needs no tokenizer."""
+    rules = Rules({})
+    for answer in _answers(rules, response_format):
+        _validate(rules.lark(answer))
+
+
+def _answers(rules: Rules, response_format: Mapping[str, Any] | None) -> list[str]:
+    """The expression for an answer in this format, or none for free text."""
+    if (pattern := answer_pattern(response_format)) is not None:
+        return [rules.pattern(pattern)]
     schema = json_schema(response_format)
-    if schema is not None:
-        rules = Rules({})
-        _validate(rules.lark(rules.json(schema)))
+    return [] if schema is None else [rules.json(schema)]
 
 
 @lru_cache(16)
@@ -84,8 +91,7 @@ class Grammars:
     def grammar(self, settings: RequestSettings) -> tuple[str, str]:
         """The grammar, and the text after which it holds."""
         rules, use, parser = Rules(self._marker_ids), settings.tool_use, self._calls
-        schema = json_schema(settings.config.response_format)
-        answers = [] if schema is None or use.mode == "required" else [rules.json(schema)]
+        answers = [] if use.mode == "required" else _answers(rules, settings.config.response_format)
         if use.enforced and not (parser and parser.has_grammar):
             raise OptionError("tool_choice and strict tools need a tool_parser with a grammar for its calls")
         if use.functions and parser and parser.has_grammar:

@@ -50,7 +50,9 @@ def load_renderer(arguments: Mapping[str, Any]) -> Any:
     from vllm.renderers import renderer_from_config
 
     known = {field.name for field in dataclasses.fields(EngineArgs)} - {"structured_outputs_config"}
-    model_config = EngineArgs(**{name: arguments[name] for name in known & arguments.keys()}).create_model_config()
+    model_config = EngineArgs(
+        **{name: arguments[name] for name in known & arguments.keys()}
+    ).create_model_config()
     return renderer_from_config(VllmConfig(model_config=model_config, device_config=DeviceConfig("cpu")))
 
 

@@ -99,13 +99,18 @@ def disagreement(checkpoint: Checkpoint, get_renderer: Callable[[], Any]) -> str
         renderer, model_class = get_renderer(), built_in_families()[family_name(checkpoint)].vllm
         assert model_class is not None
         config = renderer.model_config.multimodal_config
-        processor = MultiModalProcessor(checkpoint, mm_processor_kwargs=config.mm_processor_kwargs, cache=False)
+        processor = MultiModalProcessor(
+            checkpoint, mm_processor_kwargs=config.mm_processor_kwargs, cache=False
+        )
         has_video = "video" in ImageProcessorRegistry.get(processor.model_type)(checkpoint).options
         for modality in ("image", "video") if has_video and not model_class.video_as_image else ("image",):
             if config.get_limit_per_prompt(modality) == 0:
                 continue
             inputs, pictures = _sample_prompts(processor, modality)
-            ours, theirs = direct_prompt(inputs, renderer.model_config), pictures.processed(renderer, cached=False)
+            ours, theirs = (
+                direct_prompt(inputs, renderer.model_config),
+                pictures.processed(renderer, cached=False),
+            )
             if how := check.difference(ours, theirs, modality):
                 return f"{release} and mmproc disagree on a sample {modality}, in {how}"
     except Exception as error:  # the interface of an unknown release may fail in any way
@@ -120,7 +125,9 @@ def _sample_prompts(processor: MultiModalProcessor, modality: Modality) -> tuple
     messages = [{"role": "user", "content": [media, {"type": "text", "text": "What is this?"}]}]
     chat = processor.with_pictures(messages)
     if modality == "image":
-        chat = replace(chat, pictures={part: replace(each, pixels=pixels) for part, each in chat.pictures.items()})
+        chat = replace(
+            chat, pictures={part: replace(each, pixels=pixels) for part, each in chat.pictures.items()}
+        )
     return processor(messages), PicturePrompt.of(chat, processor.tokenizer)
 
 

@@ -1,4 +1,4 @@
-"""Lets the requests of an event loop share a vLLM engine, which takes calls from only one thread at a time."""
+"""Lets the requests of an event loop share a vLLM engine, which takes calls from one thread at a time."""
 
 from __future__ import annotations
 
@@ -28,7 +28,9 @@ class Streams:
         self._queues[request_id] = queue = asyncio.Queue()
         try:
             with as_our_errors():
-                await asyncio.wrap_future(self._thread.submit(self._engine.add_request, request_id, prompt, params))
+                await asyncio.wrap_future(
+                    self._thread.submit(self._engine.add_request, request_id, prompt, params)
+                )
             del prompt  # the engine has its own copy of the tensors
             if self._stepping is None or self._stepping.done():
                 self._stepping = asyncio.create_task(self._step_while_busy())

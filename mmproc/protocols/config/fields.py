@@ -84,6 +84,7 @@ class GenerationFields:
 TYPES: Mapping[str, Any] = get_type_hints(GenerationFields, include_extras=True)
 """Each option's name and type, in order."""
 
+_LONGEST_PATTERN = 250_000  # characters, as for a schema
 _ONE_OR_MANY = ("stop", "bad_words", "stop_token_ids")
 
 
@@ -132,8 +133,24 @@ def _to_json(value: Any) -> Any:
     return dict(value) if isinstance(value, Mapping) else sorted(value)
 
 
+def answer_pattern(response_format: Mapping[str, Any] | None) -> str | None:
+    """The regular expression that the whole answer must match, if that is its format."""
+    match response_format:
+        case {"type": "regex", "regex": str() as pattern} if len(response_format) == 2:
+            if len(pattern) > _LONGEST_PATTERN:
+                raise OptionError(f"a regular expression may have at most {_LONGEST_PATTERN:,} characters")
+            return pattern
+    return None
+
+
+def is_constrained(response_format: Mapping[str, Any] | None) -> bool:
+    return json_schema(response_format) is not None or answer_pattern(response_format) is not None
+
+
 def json_schema(response_format: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
-    """The schema that an OpenAI `response_format` asks for; None for free text."""
+    """The schema that an OpenAI `response_format` asks for; None for free text or a pattern."""
+    if answer_pattern(response_format) is not None:
+        return None
     match response_format:
         case None:
             return None
@@ -147,7 +164,8 @@ def json_schema(response_format: Mapping[str, Any] | None) -> Mapping[str, Any] 
             if about.get("schema") is None and about.keys() <= {"name", "description", "strict", "schema"}:
                 return {"type": "object"}
     raise OptionError(
-        'response_format must be {"type": "text"}, {"type": "json_object"} or '
+        'response_format must be {"type": "text"}, {"type": "json_object"}, '
+        '{"type": "regex", "regex": ...} or '
         f'{{"type": "json_schema", "json_schema": {{"schema": {{...}}}}}}, got {response_format!r:.200}'
     )
 
@@ -206,7 +224,7 @@ def contradiction(options: Mapping[str, Any]) -> str | None:
     # A temperature of 0 is the limit of sampling, at which all the samples are alike.
     if returned > 1 and strategy(options) == "greedy_search" and not _turns_sampling_on(options):
         return f"num_return_sequences={returned} needs sampling or beams; {_greedy_cause(options)} is greedy"
-    if options.get("ignore_eos") and json_schema(options.get("response_format")) is not None:
+    if options.get("ignore_eos") and is_constrained(options.get("response_format")):
         return "response_format needs an end to the answer, which ignore_eos=True rules out"
     return None
 

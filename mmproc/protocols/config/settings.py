@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from mmproc.checkpoint.tokenizer import Tokenizer
 from mmproc.errors import OptionError
-from mmproc.protocols.config.fields import id_tuple, json_schema
+from mmproc.protocols.config.fields import id_tuple, is_constrained
 from mmproc.protocols.config.generation_config import GenerationConfig
 from mmproc.protocols.config.tools import tool_use
 
@@ -28,7 +28,7 @@ class RequestSettings:
         self.max_new_tokens = max_new_tokens
         self.min_new_tokens = max(config.min_new_tokens or 0, (config.min_length or 0) - prompt_length)
         self.tool_use = tool_use(config)
-        self.has_format = json_schema(config.response_format) is not None or self.tool_use.mode == "required"
+        self.has_format = is_constrained(config.response_format) or self.tool_use.mode == "required"
         """Whether a grammar holds from the answer's start, or from the end of a thought that is open."""
 
         self.eos_ids = id_tuple(config.eos_token_id)

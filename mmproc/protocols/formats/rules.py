@@ -62,6 +62,14 @@ class Rules:
         """JSON that matches a whole schema. Unless `strict`, what cannot be enforced is let pass."""
         return self.rule(f"%json {json.dumps(enforceable(schema, strict))}")
 
+    def pattern(self, pattern: str) -> str:
+        """Text that matches a regular expression as a whole."""
+        pattern = pattern.removeprefix("^")
+        pattern = pattern.removesuffix("$") if _ends_in_anchor(pattern) else pattern
+        # A bare slash or line break would end the rule.
+        spelt = re.sub(r"(?s)\\.|[/\r\n]", lambda found: _spelt(found[0]), pattern)
+        return self.rule(f"/{spelt}/")
+
     def value(self, function: Function, schema: Schema, *, python: bool = False) -> str:
         """JSON that matches a part of a function's schema, whose `$ref`s point into the whole.
 
@@ -153,6 +161,10 @@ def _string_conditions(schema: Schema) -> list[str]:
 def _ends_in_anchor(pattern: str) -> bool:
     """A final `$` is the end of the text, unless a backslash makes it a dollar sign."""
     return re.sub(r"\\.", "_", pattern).endswith("$")
+
+
+def _spelt(piece: str) -> str:
+    return _escaped(piece[-1]) if piece[-1] in "/\r\n" else piece
 
 
 def _quoted(text: str) -> str:

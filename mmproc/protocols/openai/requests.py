@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -28,8 +30,9 @@ _REFUSED_FIELDS = {
 THOUGHT_TOKENS: Mapping[str, int | None] = {
     "none": 0, "minimal": 128, "low": 1024, "medium": 8192, "high": None, "xhigh": None, "max": None,
 }  # fmt: skip
+_GUIDED_FIELDS = {"guided_choice": "choice", "guided_regex": "regex", "guided_json": "json"}
 _FIELDS = frozenset({
-    "messages", "functions", "function_call", "reasoning_effort",
+    "messages", "functions", "function_call", "reasoning_effort", "structured_outputs", *_GUIDED_FIELDS,
     *_PROCESSOR_FIELDS, *NO_EFFECT_FIELDS, *_SUPPORTED_VALUES, *OPENAI_OPTIONS,
 })  # fmt: skip
 
@@ -91,7 +94,7 @@ def require_supported(name: str, value: Any, supported: Sequence[Any]) -> None:
 
 
 def _config(fields: Mapping[str, Any]) -> GenerationConfig:
-    options = {**fields, **_functions_as_tools(fields)}
+    options = {**fields, **_functions_as_tools(fields), **_structured_outputs(fields)}
     if "reasoning_effort" in fields:
         effort = checks.choice("reasoning_effort", fields["reasoning_effort"], THOUGHT_TOKENS)
         options.setdefault("reasoning_max_tokens", THOUGHT_TOKENS[effort])
@@ -120,6 +123,43 @@ def _functions_as_tools(fields: Mapping[str, Any]) -> dict[str, Any]:
         is_named = isinstance(choice, Mapping)
         options["tool_choice"] = {"type": "function", "function": choice} if is_named else choice
     return options
+
+
+def _structured_outputs(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """The `response_format` that vLLM's `structured_outputs`, or one of its older fields, stands for."""
+    asked = list(non_null_fields(fields.get("structured_outputs", {}), "structured_outputs").items())
+    asked += [(kind, fields[name]) for name, kind in _GUIDED_FIELDS.items() if name in fields]
+    checks.known_names(
+        [kind for kind, _ in asked], [*_GUIDED_FIELDS.values(), "json_object"], "structured output"
+    )
+    if not asked:
+        return {}
+    if len(asked) > 1 or fields.get("response_format", {"type": "text"}) != {"type": "text"}:
+        raise RequestError("a request has one format: response_format, or one of structured_outputs")
+    form: dict[str, Any]
+    match asked[0]:
+        case "choice", [_, *_] as choices if all(isinstance(each, str) and each for each in choices):
+            literals = [re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", each) for each in choices]
+            form = {"type": "regex", "regex": "|".join(literals)}
+        case "regex", str() as pattern:
+            form = {"type": "regex", "regex": pattern}
+        case "json", schema:
+            form = {
+                "type": "json_schema",
+                "json_schema": {"name": "answer", "schema": _parsed_schema(schema)},
+            }
+        case "json_object", True:
+            form = {"type": "json_object"}
+        case kind, value:
+            raise RequestError(f"the structured output {kind!r} cannot be {value!r:.200}")
+    return {"response_format": form}
+
+
+def _parsed_schema(schema: Any) -> Any:
+    try:
+        return json.loads(schema) if isinstance(schema, str) else schema
+    except (ValueError, RecursionError) as error:
+        raise RequestError(f"the structured output's schema is not valid JSON: {error}") from None
 
 
 def _whole_as_int(value: Any) -> Any:
