@@ -122,8 +122,10 @@ def outputs(model, tmp_path_factory):
 
 @pytest.mark.parametrize("name", [*MEDIA, "document", *ALIKE])
 def test_a_row_gets_the_answer_of_mmprocs_engine(outputs, name):
-    compared = slice(1 if name in ("json", "call") else None)  # vLLM may spell a schema's text in more tokens
-    assert essence(outputs.vllms[name])[compared] == essence(outputs.ours[name])[compared]
+    vllms, ours = essence(outputs.vllms[name]), essence(outputs.ours[name])
+    if name in ("json", "call"):  # vLLM may spell a schema's text in more tokens
+        vllms, ours = vllms[0], ours[0]
+    assert vllms == ours
     assert bool(outputs.vllms[name]["error"]) == (name == "missing file")
     if name != "text":
         assert essence(outputs.vllms[name]) != essence(outputs.vllms["text"])

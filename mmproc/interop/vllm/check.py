@@ -61,12 +61,18 @@ def _field_difference(ours: Any, theirs: Any) -> str | None:
     if type(ours.field) is not type(theirs.field):
         return "batching"
     mine, other = ours.data.cpu(), theirs.data.cpu()
-    is_measure = mine.ndim <= 1 and mine.is_floating_point() and other.is_floating_point()  # such as seconds
-    if mine.dtype != other.dtype and not is_measure:
+    if _kind(mine) != _kind(other):
         return "type"
     if mine.shape != other.shape:
         return "shape"
-    is_pixels = mine.ndim > 1 and (mine.is_floating_point() or str(mine.dtype) == "torch.uint8")
+    is_pixels = mine.ndim > 1 and _kind(mine) != "whole"
     mine, other = mine.double(), other.double()
     tolerance = _TOLERANCE * (other.max() - other.min()) if is_pixels else 0.01
     return None if ((mine - other).abs() <= tolerance).all() else "values"
+
+
+def _kind(tensor: Any) -> str:
+    """vLLM's models cast between the widths of one kind. They would normalise levels, and not floats."""
+    if tensor.is_floating_point():
+        return "float"
+    return "levels" if str(tensor.dtype) == "torch.uint8" else "whole"

@@ -136,7 +136,7 @@ def _to_json(value: Any) -> Any:
 def answer_pattern(response_format: Mapping[str, Any] | None) -> str | None:
     """The regular expression that the whole answer must match, if that is its format."""
     match response_format:
-        case {"type": "regex", "regex": str() as pattern} if len(response_format) == 2:
+        case {"type": "regex", "regex": str() as pattern, **others} if not others:
             if len(pattern) > _LONGEST_PATTERN:
                 raise OptionError(f"a regular expression may have at most {_LONGEST_PATTERN:,} characters")
             return pattern
