@@ -103,6 +103,23 @@ def test_a_report_inside_the_input_adds_no_rows_to_the_job(model, folder):
         assert run_scripted(model, folder, folder / "out.jsonl", prompt="What?").rows == 4
 
 
+def test_the_recorded_prompt_has_no_secret_and_still_finds_pictures(
+    model, folder, tmp_path, monkeypatch
+):
+    for name in ("MMPROC_PDF_PASSWORD", "OPENAI_API_KEY", "HF_TOKEN"):
+        monkeypatch.setenv(name, f"hush-{name}")
+    output, report = tmp_path / "out.jsonl", tmp_path / "report.html"
+    prompt = "Is it (https://me:hush@example.com/a.png?X-Amz-Signature=hush ) or hush-MMPROC_PDF_PASSWORD?"
+    system = "Use hush-OPENAI_API_KEY, hush-HF_TOKEN and s3://id:hu/sh@bucket/a#token=hush"
+    run_scripted(model, folder / "0.png", output, prompt=prompt, system=system)
+    assert "hush" not in output.read_text()
+    assert json.loads(output.read_text())["provenance"]["input"]["options"] == {
+        "prompt": "Is it (https://example.com/a.png ) or ***?",
+        "system": "Use ***, *** and s3://bucket/a",
+    }
+    assert write_report(output, report).without_pictures == 0 and "hush" not in report.read_text()
+
+
 def test_a_report_never_replaces_an_output(tmp_path):
     output = write_output(tmp_path / "out.html", {"a": "b"})
     for path in (output, tmp_path / "rows.jsonl"):

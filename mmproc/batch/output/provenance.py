@@ -5,7 +5,7 @@ A line's `provenance` may have these, and a line that lacks one is not checked f
     files      [{"path", "size", "digest", "stat"}, ...]   each path as the row spells it, if that is relative
     weights    {"digest", "stat"}
     document   {"pages", "is_pdf"}                         of the file that the row has pages of
-    input      {"path", "options"}                         on a run's first answer only; for `mmproc report`
+    input      {"path", "options", "is_redacted"}          on a run's first answer only; for `mmproc report`
     backend, dtype, quantization                           for the user; a job may resume with others
 
 `digest` decides whether content has changed. `stat` only saves the reading: while it is the same, so is that.
@@ -15,10 +15,11 @@ from __future__ import annotations
 
 import os
 import posixpath
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from mmproc.batch.cells import to_json
 from mmproc.batch.output.records import Record
@@ -28,6 +29,12 @@ from mmproc.batch.rows.row import digest_of
 from mmproc.batch.rows.sources import RowSource
 from mmproc.batch.scratch import DiskDict
 from mmproc.media import MediaPolicy, is_object_url
+from mmproc.media.sources.urls import printable
+
+_FREE_TEXT_OPTIONS = ("prompt", "prompt_template", "system")
+_URL_IN_TEXT = re.compile(r"[a-z][a-z0-9+.-]{1,15}://\S+", re.IGNORECASE)
+_SECRET_VARIABLE = re.compile(r"(KEY|KEY_ID|TOKEN|SECRET|PASSWORD)$", re.IGNORECASE)
+_SHORTEST_SECRET = 4  # a shorter one is in most texts by chance
 
 PageCounts = DiskDict[tuple[int, bool, bool]]
 """What `rows.pages.Counted` gives, by id."""
@@ -116,17 +123,39 @@ def describe_input(source: RowSource, output: Path) -> dict[str, Any] | None:
     }
     if not isinstance(options.get("pages", ""), str):
         options["pages"] = to_json(list(pages) if isinstance(pages := options["pages"], range) else pages)
-    if is_object_url(source.location):
-        return {"path": source.location, "options": options}
+    texts = {name: _without_secrets(options[name]) for name in _FREE_TEXT_OPTIONS if name in options}
+    recorded: dict[str, Any] = {"options": options | texts}
+    if recorded["options"] != options:
+        recorded["is_redacted"] = True
+    if is_object_url(source.location):  # it has lost its credentials and query already
+        return {"path": source.location, **recorded}
     given = Path(source.location)
     path = os.path.relpath(given.parent.resolve() / given.name, output.resolve().parent)
-    return {"path": path, "options": options}
+    return {"path": path, **recorded}
 
 
-def recorded_input(record: Record, output: Path) -> tuple[str, dict[str, Any]] | None:
-    """The location of the job's input and its row options, if this line has them."""
+def _without_secrets(text: str) -> str:
+    """Outputs are passed around, so a text loses the environment's keys, and its URLs' secret parts."""
+    secrets = [value.strip() for name, value in os.environ.items() if _SECRET_VARIABLE.search(name)]
+    for secret in sorted(secrets, key=len, reverse=True):
+        if len(secret) >= _SHORTEST_SECRET:
+            text = text.replace(secret, "***")
+    return _URL_IN_TEXT.sub(lambda url: printable(url[0]), text)
+
+
+class RecordedInput(NamedTuple):
+    """Where a job's rows came from."""
+
+    location: str
+    options: dict[str, Any]
+    is_redacted: bool
+    """Whether a text lost a secret, so that these options give rows with other digests."""
+
+
+def recorded_input(record: Record, output: Path) -> RecordedInput | None:
+    """The job's input, if this line has it."""
     if (recorded := record.provenance.get("input")) is None:
         return None
     path = recorded["path"]
     location = path if is_object_url(path) else os.path.normpath(output.resolve().parent / path)
-    return location, recorded["options"]
+    return RecordedInput(location, recorded["options"], recorded.get("is_redacted", False))

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from PIL import Image
 
 from mmproc.batch.job_options import JobOptions
-from mmproc.batch.output.provenance import changed_files, recorded_input
+from mmproc.batch.output.provenance import RecordedInput, changed_files, recorded_input
 from mmproc.batch.output.records import Record
 from mmproc.batch.pool import WorkerPool
 from mmproc.batch.rows.fingerprints import PAGE_ID
@@ -79,7 +79,7 @@ class Gallery:
     def __init__(self, output: Path, report: Path) -> None:
         self.folder = report.with_name(f"{report.stem}_files")
         self._output = output
-        self._input: tuple[str, dict[str, Any]] | None = None
+        self._input: RecordedInput | None = None
         self._expected = DiskDict[Record]()
         self._exhibits = DiskDict[Exhibit]()
         self._num_shown = 0
@@ -111,7 +111,7 @@ class Gallery:
             self._draw(self._rows_of_files(), _job_options({}), Path.cwd())
         else:
             try:
-                self._draw_input(self._input[0], given)
+                self._draw_input(self._input.location, given)
             except MMProcError as error:  # the results are still worth reading
                 self._why_missing = str(error)
 
@@ -127,13 +127,14 @@ class Gallery:
                     path.unlink()
 
     def _draw_input(self, rows: Rows, given: Mapping[str, Any]) -> None:
-        keywords = {**(self._input[1] if self._input else {}), **given}
+        keywords = {**(self._input.options if self._input else {}), **given}
         if self._input is None and keywords.keys().isdisjoint(("prompt", "prompt_template")):
             keywords["prompt"] = ""  # a folder's files are rows only with a question
         job = _job_options(with_media_policy(rows, {name: keywords.get(name) for name in ALLOW_OPTIONS}))
         with open_rows(rows, RowOptions.from_keywords(keywords), job) as source:
             self._why_missing = "the input no longer has this row as it was"
-            self._draw(source, job, source.base_dir, compares=self._input is not None and not given)
+            is_as_read = self._input is not None and not self._input.is_redacted and not given
+            self._draw(source, job, source.base_dir, compares=is_as_read)
 
     def _draw(self, rows: Iterable[Row], job: JobOptions, base_dir: Path, compares: bool = False) -> None:
         """With `compares`, the rows are read just as the job read them, so their digests must agree."""
@@ -156,7 +157,7 @@ class Gallery:
                     self._num_shown += 1
 
     def _is_of_a_folder(self) -> bool:
-        return self._input is None or not os.path.isfile(self._input[0])
+        return self._input is None or not os.path.isfile(self._input.location)
 
     def _rows_of_files(self) -> Iterator[Row]:
         """A row for each line that names local files, as those of a job on a list in Python do."""
