@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import io
 import math
-import os
 import time
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, BinaryIO, cast
+from typing import Any, cast
 
 import av
 import numpy as np
@@ -20,8 +18,8 @@ from mmproc.limits import Limits
 from mmproc.media.audio.track import BARE_STREAMS, QUICK_OPENING, AudioTrack, Packets, audio_packets, tick_of
 from mmproc.media.failures import Damage
 from mmproc.media.formats import AUDIO
-from mmproc.media.sources.base import Borrowed, Encoded
-from mmproc.media.video.container import open_container
+from mmproc.media.sources.base import Encoded
+from mmproc.media.video.container import WithoutBytes, open_container
 
 Samples = NDArray[np.float32]
 
@@ -215,7 +213,7 @@ def _packets_from(
     known_start = None
     if is_far and index > 0:
         mark, is_bare = track.marks[index], track.demuxer in BARE_STREAMS
-        source = _WithoutBytes(source, 0 if is_bare else track.marks[0].offset, mark.offset)
+        source = WithoutBytes(source, 0 if is_bare else track.marks[0].offset, mark.offset)
         known_start = mark.seconds if is_bare else None
     with open_container(source, limits, AUDIO, track.demuxer, **QUICK_OPENING) as container:
         stream = cast(AudioStream, container.streams[track.stream_index])
@@ -223,39 +221,3 @@ def _packets_from(
             container.seek(int(seconds / tick_of(stream)), stream=stream)
         packets = _up_to_damage(audio_packets(container, stream))
         yield Packets(packets, stream.codec_context, tick_of(stream)), known_start
-
-
-class _WithoutBytes(Borrowed):
-    """A file as if the bytes from `start` up to `end` were cut out: its header, and then a later packet."""
-
-    def __init__(self, source: Encoded, start: int, end: int) -> None:
-        super().__init__(source)
-        self._cut = start, end
-
-    def open(self) -> BinaryIO:
-        return cast(BinaryIO, _SkippingFile(super().open(), *self._cut))
-
-
-class _SkippingFile(io.RawIOBase):
-    def __init__(self, file: BinaryIO, start: int, end: int) -> None:
-        self._file, self._start, self._skipped = file, start, end - start
-        self._size = file.seek(0, os.SEEK_END) - self._skipped
-        self._position = 0
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
-
-    def read(self, size: int = -1) -> bytes:
-        if self._position < self._start:
-            self._file.seek(self._position)
-            data = self._file.read(min(size, self._start - self._position))
-        else:
-            self._file.seek(self._position + self._skipped)
-            data = self._file.read(size)
-        self._position += len(data)
-        return data
-
-    def close(self) -> None:
-        self._file.close()
-        super().close()

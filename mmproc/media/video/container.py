@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import time
 from collections.abc import Iterator
@@ -18,7 +19,7 @@ from mmproc.errors import DecodeError
 from mmproc.limits import Limits
 from mmproc.media.failures import is_lack_of_memory
 from mmproc.media.formats import AUDIO, HEAD_BYTES, VIDEO, identify, mismatch
-from mmproc.media.sources.base import Encoded
+from mmproc.media.sources.base import Borrowed, Encoded
 
 # Formats that hold their own frames. Playlists and concat lists, which name other files, are not among them.
 _DEMUXERS = (
@@ -43,6 +44,42 @@ class _NamelessFile:
             return self._file.seek(offset, whence)
         except (OSError, OverflowError, ValueError):  # an offset from a damaged index
             return -1
+
+
+class WithoutBytes(Borrowed):
+    """A file as if the bytes from `start` up to `end` were cut out: its header, and then a later packet."""
+
+    def __init__(self, source: Encoded, start: int, end: int) -> None:
+        super().__init__(source)
+        self._cut = start, end
+
+    def open(self) -> BinaryIO:
+        return cast(BinaryIO, _SkippingFile(super().open(), *self._cut))
+
+
+class _SkippingFile(io.RawIOBase):
+    def __init__(self, file: BinaryIO, start: int, end: int) -> None:
+        self._file, self._start, self._skipped = file, start, end - start
+        self._size = file.seek(0, os.SEEK_END) - self._skipped
+        self._position = 0
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        if self._position < self._start:
+            self._file.seek(self._position)
+            data = self._file.read(min(size, self._start - self._position))
+        else:
+            self._file.seek(self._position + self._skipped)
+            data = self._file.read(size)
+        self._position += len(data)
+        return data
+
+    def close(self) -> None:
+        self._file.close()
+        super().close()
 
 
 def decoder_options(limits: Limits) -> dict[str, str]:

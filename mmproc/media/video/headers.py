@@ -20,6 +20,7 @@ from mmproc.media.geometry import Crop, clean_aperture, valid_crop
 
 _SEGMENT = 0x18538067  # ids of Matroska's elements; this one holds everything
 _TRACKS, _TRACK_ENTRY, _VIDEO = 0x1654AE6B, 0xAE, 0xE0
+_SEEK_HEAD, _CUES = 0x114D9B74, 0x1C53BB6B  # where the other parts lie, and the index of keyframes
 _WIDTH, _HEIGHT = 0xB0, 0xBA
 _MARGINS = (0x54CC, 0x54BB, 0x54DD, 0x54AA)  # left, top, right and bottom
 _MAX_CHILDREN = 256  # the tracks come before the frames
@@ -212,6 +213,13 @@ def matroska_crop(file: BinaryIO, file_size: int, track_number: int, size: Size)
         return None
     left, top, right, bottom = (values.get(margin, 0) for margin in _MARGINS)
     return valid_crop(Crop(left, top, size[0] - left - right, size[1] - top - bottom), size)
+
+
+def has_cues(file: BinaryIO, file_size: int) -> bool:
+    """Whether a Matroska file has an index that FFmpeg finds. A live recording has none."""
+    segment = _child(file, Span(0, file_size), _SEGMENT)
+    contents = _child(file, segment, _SEEK_HEAD)
+    return _CUES.to_bytes(4) in _read(file, contents.start, min(contents.end - contents.start, 4096))
 
 
 class _Element(NamedTuple):

@@ -9,16 +9,18 @@ from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from itertools import chain, islice
+from typing import cast
 
 import av
 from av.video.codeccontext import VideoCodecContext
 from av.video.frame import PictureType
+from av.video.stream import VideoStream
 
 from mmproc.cores import available_cores
 from mmproc.errors import DecodeError
 from mmproc.limits import Limits
 from mmproc.media.sources.base import Encoded
-from mmproc.media.video.container import decoder_of, decoder_options, open_container
+from mmproc.media.video.container import WithoutBytes, decoder_of, decoder_options, open_container
 from mmproc.media.video.packets import MAX_REORDER, Keyframe, VideoPacket, demux
 from mmproc.media.video.track import NOT_SHOWN, Track
 
@@ -261,9 +263,11 @@ class PacketCursor:
         self._can_seek = True
         self._position = 0
         self._opened = ExitStack()
+        self._entered = ExitStack()  # the file once more, from a later cluster on
         self._reopen()
 
     def close(self) -> None:
+        self._entered.close()
         self._opened.close()
 
     def move_to(self, start: int) -> None:
@@ -304,21 +308,39 @@ class PacketCursor:
         """Whether the keyframe was found, and is now the next packet. If not, the position is lost."""
         if keyframe.pts is None or keyframe.offset is None:
             return False
-        target = keyframe.pts
-        if len(self._stream.index_entries) == 0 or "mpeg" in self._track.demuxer:
-            # With no index, a seek lands on any packet near the time, so aim a second early.
-            target -= int(1 / (self._stream.time_base or 1))
-        with suppress(av.FFmpegError):
-            self._container.seek(target, stream=self._stream)
-            packets = demux(self._container, self._stream)
+        with suppress(av.FFmpegError, DecodeError):
+            if self._track.clusters:
+                packets, offset = self._from_cluster(keyframe.offset)
+            else:
+                packets, offset = self._from_time(keyframe.pts), keyframe.offset
             for packet in packets:
-                if (packet.pos, packet.size, packet.pts) == (keyframe.offset, keyframe.size, keyframe.pts):
+                if (packet.pos, packet.size, packet.pts) == (offset, keyframe.size, keyframe.pts):
                     self._packets = chain([packet], packets)
                     self._position = keyframe.position
                     return True
-                if (packet.pos or 0) > keyframe.offset:
+                if (packet.pos or 0) > offset:
                     break
         return False
+
+    def _from_time(self, pts: int) -> Iterator[VideoPacket]:
+        if len(self._stream.index_entries) == 0 or "mpeg" in self._track.demuxer:
+            # With no index, a seek lands on any packet near the time, so aim a second early.
+            pts -= int(1 / (self._stream.time_base or 1))
+        self._container.seek(pts, stream=self._stream)
+        return demux(self._container, self._stream)
+
+    def _from_cluster(self, offset: int) -> tuple[Iterator[VideoPacket], int]:
+        """The packets from the cluster that holds this byte, and its offset as they count.
+
+        FFmpeg would seek by reading all the earlier clusters, so it is given a file without them.
+        """
+        clusters = self._track.clusters
+        first, wanted = clusters[0], clusters[max(bisect_right(clusters, offset) - 1, 0)]
+        self._entered.close()
+        shortened = WithoutBytes(self._source, first, wanted)
+        container = self._entered.enter_context(open_container(shortened, self._limits))
+        stream = cast(VideoStream, container.streams[self._track.stream_index])
+        return demux(container, stream), offset - (wanted - first)
 
 
 def _decoder_threads(cores: int) -> int:

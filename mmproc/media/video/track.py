@@ -30,7 +30,14 @@ from mmproc.media.video.container import (
     open_container,
     video_streams,
 )
-from mmproc.media.video.headers import CUT_SHORT, has_bad_track_id, is_cut_short, matroska_crop, mp4_crop
+from mmproc.media.video.headers import (
+    CUT_SHORT,
+    has_bad_track_id,
+    has_cues,
+    is_cut_short,
+    matroska_crop,
+    mp4_crop,
+)
 from mmproc.media.video.packets import (
     Integers,
     Keyframe,
@@ -72,6 +79,8 @@ class Track:
     """The packet of each frame, by index."""
     packet_count: int
     keyframes: list[Keyframe]
+    clusters: list[int]
+    """For a Matroska file with no index: the bytes at which it can be entered, in order."""
     order_unknown: bool
     """The file does not say in which order frames are shown, so they are counted as they are decoded."""
     has_sound: bool
@@ -154,6 +163,7 @@ def _read_stream(
         positions=order.positions,
         packet_count=len(table.pts),
         keyframes=table.keyframes,
+        clusters=_clusters(source, stream) if demuxer == "matroska" else [],
         order_unknown=order.is_unknown,
         has_sound=bool(container.streams.audio),
     )
@@ -161,6 +171,12 @@ def _read_stream(
 
 def may_be_transparent(frame: av.VideoFrame) -> bool:
     return frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
+
+
+def _clusters(source: Encoded, stream: VideoStream) -> list[int]:
+    """FFmpeg has noted the cluster of each keyframe that it has read."""
+    with source.open() as file:
+        return [] if has_cues(file, source.size) else sorted({entry.pos for entry in stream.index_entries})
 
 
 def _read_crop(source: Encoded, stream: VideoStream, demuxer: str, size: Size) -> Crop | None:
