@@ -103,9 +103,7 @@ def test_a_report_inside_the_input_adds_no_rows_to_the_job(model, folder):
         assert run_scripted(model, folder, folder / "out.jsonl", prompt="What?").rows == 4
 
 
-def test_the_recorded_prompt_has_no_secret_and_still_finds_pictures(
-    model, folder, tmp_path, monkeypatch
-):
+def test_the_recorded_prompt_has_no_secret_and_still_finds_pictures(model, folder, tmp_path, monkeypatch):
     for name in ("MMPROC_PDF_PASSWORD", "OPENAI_API_KEY", "HF_TOKEN"):
         monkeypatch.setenv(name, f"hush-{name}")
     output, report = tmp_path / "out.jsonl", tmp_path / "report.html"
