@@ -6,10 +6,13 @@ Their media are transformers' arrays, and not items, so its `generate` answers t
 from __future__ import annotations
 
 from collections.abc import Hashable
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
 
-from mmproc.generation.device.step import unpatched_copy
+from mmproc.generation.device.cpu.forwards import fast_forward_of
+from mmproc.generation.device.internals import restore_attention
+from mmproc.generation.device.step import PATCH_ATTRIBUTE, last_tokens_only, paged_mixer
 from mmproc.generation.engine_options import EngineOptions
 from mmproc.generation.events import StepOutput
 from mmproc.generation.fallback import TransformersBackend
@@ -52,7 +55,7 @@ class DelegatingBackend(PagedBackend):
     ) -> Any:
         if not isinstance(inputs, DelegatedInputs):
             return super().prepare(request_id, inputs, config, max_new_tokens)
-        model = unpatched_copy(self.adapter)
+        model = _unpatched_copy(self.adapter)
         backend = TransformersBackend(model, self._processor, self._options, self.max_model_len)
         call = backend.prepare(request_id, inputs, config, max_new_tokens)
         return _DelegatedRequest(request_id, backend, call)
@@ -96,3 +99,22 @@ class DelegatingBackend(PagedBackend):
     @property
     def wants_requests(self) -> bool:
         return not self._delegated[1:] and super().wants_requests
+
+
+def _unpatched_copy(adapter: ModelAdapter) -> Any:
+    """A model with the same tensors and none of the engine's changes, so that its own `generate` works."""
+    model = adapter.model
+    patched = {name: module for name, module in model.named_modules() if _has_our_forward(module)}
+    left_out = [getattr(adapter.decoder, PATCH_ATTRIBUTE), *(module.forward for module in patched.values())]
+    copies: dict[int, Any] = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
+    copies |= dict.fromkeys(map(id, left_out))
+    copy = deepcopy(model, copies)
+    for name in patched:
+        del copy.get_submodule(name).forward
+    restore_attention(copies)
+    return copy
+
+
+def _has_our_forward(module: Any) -> bool:
+    function = getattr(vars(module).get("forward"), "func", None)
+    return function in (paged_mixer, last_tokens_only) or fast_forward_of(module) is not None

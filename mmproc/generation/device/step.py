@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
-from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,8 +11,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from mmproc.generation.device.attention import PagedBatch
-from mmproc.generation.device.cpu.forwards import fast_forward_of
-from mmproc.generation.device.internals import replace_attention, restore_attention
+from mmproc.generation.device.internals import replace_attention
 from mmproc.generation.device.recurrent import LayerState
 from mmproc.models import AttentionLayer, CannotPageError, ModelAdapter, RecurrentLayer
 from mmproc.models.specs import stateless_tail
@@ -120,7 +118,7 @@ def _refuse_unimplemented(keywords: dict[str, Any], spec: AttentionLayer, extras
             )
 
 
-_PATCH_ATTRIBUTE = "mmproc_patch"
+PATCH_ATTRIBUTE = "mmproc_patch"
 
 
 class _DecoderPatch:
@@ -138,7 +136,7 @@ class _DecoderPatch:
             layer = adapter.decoder.layers[index]
             self._set(layer, "forward", partial(last_tokens_only, layer.forward))
         replace_attention(adapter.decoder.config, "mmproc_paged", paged_attention, self._undo)
-        self._set(adapter.decoder, _PATCH_ATTRIBUTE, self)
+        self._set(adapter.decoder, PATCH_ATTRIBUTE, self)
 
     def release(self) -> None:
         self.engines -= 1
@@ -155,31 +153,12 @@ class _DecoderPatch:
 
 def patch_decoder(adapter: ModelAdapter, undo: ExitStack) -> None:
     """Have the decoder's layers take their state from the keyword `step`, until `undo` is closed."""
-    patch = getattr(adapter.decoder, _PATCH_ATTRIBUTE, None) or _DecoderPatch(adapter)
+    patch = getattr(adapter.decoder, PATCH_ATTRIBUTE, None) or _DecoderPatch(adapter)
     patch.engines += 1
     undo.callback(patch.release)
 
 
-def unpatched_copy(adapter: ModelAdapter) -> Any:
-    """A model with the same tensors and none of the engine's changes, so that its own `generate` works."""
-    model = adapter.model
-    patched = {name: module for name, module in model.named_modules() if _has_our_forward(module)}
-    left_out = [getattr(adapter.decoder, _PATCH_ATTRIBUTE), *(module.forward for module in patched.values())]
-    copies: dict[int, Any] = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
-    copies |= dict.fromkeys(map(id, left_out))
-    copy = deepcopy(model, copies)
-    for name in patched:
-        del copy.get_submodule(name).forward
-    restore_attention(copies)
-    return copy
-
-
-def _has_our_forward(module: Any) -> bool:
-    function = getattr(vars(module).get("forward"), "func", None)
-    return function in (paged_mixer, last_tokens_only) or fast_forward_of(module) is not None
-
-
 def is_shared(adapter: ModelAdapter) -> bool:
     """Whether more than one open engine runs this model."""
-    patch: _DecoderPatch = getattr(adapter.decoder, _PATCH_ATTRIBUTE)
+    patch: _DecoderPatch = getattr(adapter.decoder, PATCH_ATTRIBUTE)
     return patch.engines > 1
