@@ -37,8 +37,11 @@ from mmproc.server.workers import MediaWorkers
 
 T = TypeVar("T")
 
-_PLAIN_KEYS = {"type", "text", "uuid", "url", "detail", "cache_control"} | {
-    key for name in MEDIA_KINDS for key in (name, f"{name}_url")
+_PLAIN_KEYS = {
+    *("type", "uuid", "url", "detail", "cache_control"),
+    *("text", "refusal", "annotations", "logprobs"),  # an earlier answer, as a client sends it back
+    *("input_audio", "data", "format"),
+    *(key for name in MEDIA_KINDS for key in (name, f"{name}_url")),
 }
 _TEXT_THREADS = 8
 _DOWNLOADS_AT_ONCE = 32

@@ -66,4 +66,11 @@ def test_the_server(tensors, text):
         assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == text
         with pytest.raises(openai.BadRequestError, match="cannot bring media options"):
             server.create(ask(CAT_URL), extra_body={"mm_processor_kwargs": {"max_image_tiles": 1}})
+        with pytest.raises(openai.BadRequestError, match="does not take audio"):  # and not for its options
+            sound = {"type": "input_audio", "input_audio": {"data": "AA", "format": "wav"}}
+            server.create([{"role": "user", "content": [sound]}])
+        asking = {"model": server.model, "max_output_tokens": 2}
+        first = server.client.responses.create(input="Hi", **asking)
+        turns = [{"role": "user", "content": "Hi"}, *first.output, {"role": "user", "content": "Go on."}]
+        assert server.client.responses.create(input=turns, **asking).usage.output_tokens
         server.wait_until_idle()
