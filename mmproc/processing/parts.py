@@ -13,6 +13,7 @@ from mmproc import checks
 from mmproc.checkpoint.tokenizer import is_unicode
 from mmproc.errors import RequestError, located
 from mmproc.inputs import Modality
+from mmproc.media import Source
 from mmproc.processing import spellings
 from mmproc.processing.kinds import MEDIA_KINDS, MediaKind, kind_named
 from mmproc.processing.kinds.image import DOCUMENT
@@ -200,7 +201,9 @@ def _lift_input_audio(fields: dict[str, Any]) -> None:
     """OpenAI's `input_audio` has base64 `data`, or from some clients a URL. The content tells the format."""
     _lift("input_audio", fields)
     fields.pop("format", None)
-    if data := valid_text(fields.pop("data", ""), "data"):
+    if isinstance(fields.get("data"), Source):  # a server has downloaded the URL
+        fields["audio"] = fields.pop("data")
+    elif data := valid_text(fields.pop("data", ""), "data"):
         fields["url" if "://" in data[:16] else "base64"] = data
     elif "input_audio" in fields:
         fields["audio"] = fields.pop("input_audio")

@@ -16,6 +16,8 @@ from mmproc.backends.base import Prepared
 from mmproc.batch.output import codec
 from mmproc.cache import MemoryCache
 from mmproc.errors import ContextLengthError, DecodeError, LimitError, OptionError, RequestError
+from mmproc.limits import Limits
+from mmproc.media import MediaPolicy, open_source
 from tests.support.hearing import NAMES, hearer, question
 from tests.support.media import photo
 from tests.support.sounds import RATE, encoded, film, noisy, wav
@@ -141,6 +143,7 @@ def test_every_spelling_gives_the_same_item(tmp_path):
     text, samples = base64.b64encode(data).decode(), load_audio(data)
     parts = [
         {"type": "input_audio", "input_audio": {"data": text, "format": "wav"}},
+        {"type": "input_audio", "input_audio": {"data": open_source(data, MediaPolicy(), Limits())}},
         {"type": "audio_url", "audio_url": {"url": f"data:audio/wav;base64,{text}"}},
         {"type": "audio", "path": tmp_path / "a.wav"},
         {"audio": {"bytes": data, "path": "a.wav"}},
