@@ -18,12 +18,21 @@ from mmproc.protocols.config.generation_config import GenerationConfig
 from mmproc.protocols.openai.readouts import embedding_list, ranking
 from mmproc.protocols.openai.requests import ChatRequest, non_null_fields
 from mmproc.protocols.readouts import ReadoutResult
-from mmproc.readouts.retrieval import RELEVANT, Embedder, EmbedOptions, Reranker, RerankOptions, as_messages
+from mmproc.readouts.retrieval import (
+    RELEVANT,
+    Embedder,
+    EmbedOptions,
+    Reranker,
+    RerankOptions,
+    as_messages,
+    as_parts,
+)
 from mmproc.server.errors import json_response
 from mmproc.server.intake import Intake
 from mmproc.server.preparing import ReadoutRequest
 
 _MOST_INPUTS = 2048  # as at OpenAI
+_MOST_QUERY_PARTS = 64  # each document's request has a copy of them
 _AT_ONCE = 16  # of one body's inputs: enough to fill a step, and other clients still get their turns
 _NO_ANSWER = GenerationConfig(max_new_tokens=1)  # so that fitting a prompt keeps no room for one
 _CALL_FIELDS = ("add_generation_prompt", "chat_template_kwargs", "mm_processor_kwargs", "overflow")
@@ -80,6 +89,9 @@ class RetrievalRoutes:
         options = RerankOptions(fields.get("instruction"))
         reranker = Reranker(self._backend.processor, options)
         query, documents = _content(fields["query"]), _inputs("documents", fields["documents"])
+        with located("query"):
+            if (count := len(as_parts(query))) > _MOST_QUERY_PARTS:
+                raise LimitError(f"it has {count:,} parts, and this server takes {_MOST_QUERY_PARTS}")
         requests = []
         for index, document in enumerate(documents):
             with located(f"query and documents[{index}]"):

@@ -57,6 +57,7 @@ def test_documents_come_back_best_first(server, engine):
         ("embeddings", {"messages": [{"role": 1, "content": 2}]}, "role"),
         ("embeddings", {"input": [*"abc" * 9, {"image": str(CAT)}]}, "local"),
         ("rerank", {"query": "a", "documents": []}, "documents is empty"),
+        ("rerank", {"query": ["a"] * 65, "documents": ["a"]}, "query: it has 65 parts"),
         ("rerank", {"query": 1, "documents": ["a"]}, "an input must be"),
     ],
 )
