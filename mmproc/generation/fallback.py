@@ -232,10 +232,7 @@ class TransformersBackend(ModelBackend[_GenerateCall]):
     ) -> _GenerateCall:
         if config.decode_strategy == "beam_search":
             raise OptionError(f"num_beams={config.num_beams} cannot apply: {_REASON}; set num_beams=1")
-        if (self._picture_layers or self._missing_adapter) and (inputs.token_type_ids == _SOUND).any():
-            raise RequestError("this model hears only with its LoRA for speech; give that as adapter")
-        if self._missing_adapter and inputs.token_type_ids.any():
-            raise pictures_refused(self._missing_adapter)
+        self._require_adapter(inputs)
         width = num_sequences(config)
         if width > self._max_seqs:
             raise OptionError(
@@ -256,8 +253,7 @@ class TransformersBackend(ModelBackend[_GenerateCall]):
     def prepare_reading(self, request_id: Hashable, inputs: ModelInputs, readout: Readout) -> _GenerateCall:
         if isinstance(readout, Pooling):
             raise OptionError(f"the transformers back end cannot give vectors: {_REASON}")
-        if self._missing_adapter and inputs.token_type_ids.any():
-            raise pictures_refused(self._missing_adapter)
+        self._require_adapter(inputs)
         for label, spellings in readout.spellings.items():
             if max(map(len, spellings)) > 1:
                 raise OptionError(
@@ -291,6 +287,13 @@ class TransformersBackend(ModelBackend[_GenerateCall]):
 
     def reset(self) -> None:
         _end_all(self._calls)
+
+    def _require_adapter(self, inputs: ModelInputs) -> None:
+        """Refuse media that the model would read without the LoRA that it has for them."""
+        if (self._picture_layers or self._missing_adapter) and (inputs.token_type_ids == _SOUND).any():
+            raise RequestError("this model hears only with its LoRA for speech; give that as adapter")
+        if self._missing_adapter and inputs.token_type_ids.any():
+            raise pictures_refused(self._missing_adapter)
 
     def _set_up(self, call: _GenerateCall) -> None:
         """Nothing is cached from one request to the next, so only int8 codes can be out of date."""

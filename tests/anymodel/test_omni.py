@@ -103,6 +103,8 @@ def test_phi4_sees_with_its_lora_and_reads_text_without(tmp_path):
 
     with Engine.from_pretrained(folder, "cpu") as engine:
         assert [result.token_ids for result in engine.generate(chats, config)] == [seen, read, seen]
+        heard = chat({"type": "audio", "audio": noisy(1)}, "Which?")
+        assert "LoRA for speech" in str(engine.classify([heard], ["a", "b"])[0].error)
     with Engine(model, engine.processor) as engine:
         refused, answered = engine.generate(chats[:2], config)
     assert "vision-lora" in str(refused.error) and answered.token_ids == read
