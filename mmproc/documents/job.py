@@ -77,7 +77,9 @@ def convert(
         )
     folder = _output_folder(folder, source)
     config = checks.instance_or_default("config", config, GenerationConfig)
-    if refused := [name for name in _SINGLE_ANSWER_OPTIONS if getattr(config, name)]:
+    refused = [name for name in _SINGLE_ANSWER_OPTIONS if getattr(config, name)]
+    refused += [name for name in ("labels", "embedding") if options.get(name) is not None]
+    if refused:
         raise OptionError(f"{refused[0]} cannot apply to convert, whose recipe says what the model writes")
     if options.get("per") not in ("page", None) or options.get("every") is not None:
         raise OptionError("convert reads page by page, so per and every cannot apply")

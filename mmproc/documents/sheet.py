@@ -21,11 +21,13 @@ from mmproc.media import DecodeOptions, MediaPolicy, Source, choose_pages, count
 from mmproc.media.documents.pdf import Pdf
 from mmproc.media.images.reader import open_image
 from mmproc.media.sources.base import Encoded
+from mmproc.processing.examples import MEDIA_FIELDS, is_empty
 from mmproc.processing.spellings import file_source
 from mmproc.recipes import Question, Recipe
 from mmproc.recipes.blocks import WHOLE_PAGE, Box
 
 PAGE_FIELDS = ("image", "images", "document", "pages", "dpi")
+_NOT_OF_A_PAGE = [name for name in (*MEDIA_FIELDS, "messages", "conversations") if name not in PAGE_FIELDS]
 _LARGEST_SIDE = 4096  # a poster is drawn at less than the recipe's resolution
 _SHORTEST_SIDE, _MOST_ASPECT = 28, 50  # image processors refuse a thinner picture, so a region is padded
 _FIGURE_DPI = 200
@@ -116,8 +118,10 @@ def open_sheet(
     named = [row[name] for name in ("image", "document") if row.get(name) is not None]
     images = row.get("images")
     named += images if isinstance(images, list | tuple) else [] if images is None else [images]
-    if len(named) != 1 or row.get("video") is not None:
-        raise RequestError("to be converted, a row must have one `image` or `document`, and no video")
+    if len(named) != 1:
+        raise RequestError("to be converted, a row must have one `image` or `document`")
+    if others := [name for name in _NOT_OF_A_PAGE if not is_empty(row.get(name))]:
+        raise RequestError(f"a row to convert is one page, and takes no `{others[0]}`")
     with open_source(file_source(named[0]), policy, limits, "image") as source:
         indices = choose_pages(row.get("pages"), count_pages(source, decoding, limits))
         if len(indices) > 1:

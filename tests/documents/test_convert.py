@@ -13,7 +13,10 @@ from mmproc import GenerationConfig
 from mmproc.cli.app import app
 from mmproc.documents import convert
 from mmproc.documents.folder import write_documents
-from mmproc.errors import BatchError, CheckpointError, OptionError
+from mmproc.documents.sheet import open_sheet
+from mmproc.errors import BatchError, CheckpointError, OptionError, RequestError
+from mmproc.limits import Limits
+from mmproc.media import DecodeOptions, MediaPolicy
 from mmproc.recipes import Recipe, register_recipe
 from tests.batch.helpers import write_archive
 from tests.documents.helpers import PROSE, SHOUTING, answering, lines, parts_of, read_pages, write_pdf
@@ -133,6 +136,7 @@ def test_a_registered_recipe_and_ids_that_are_no_file_names(model, tmp_path):
         ({"recipe": "mineru", "prompt": "Read."}, "takes none"),
         ({"layout_model": "x"}, "uses none"),
         ({"per": "file"}, "page by page"),
+        ({"labels": ["a", "b"]}, "labels cannot apply to convert"),
         ({"config": GenerationConfig(response_format={"type": "json_object"})}, "response_format cannot"),
         ({"recipe": Recipe(name="mine", parse=lambda answer: [])}, "cannot load the recipe"),
     ],
@@ -141,6 +145,16 @@ def test_what_cannot_apply_is_refused_and_leaves_nothing(model, tmp_path, option
     with pytest.raises(OptionError, match=message):
         convert(write_pdf(tmp_path / "a.pdf", ""), tmp_path / "out", model, **options)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("other", [{"audio": "a.wav"}, {"messages": [{"role": "user", "content": "Hi"}]}])
+def test_a_row_with_more_than_a_page_is_refused(tmp_path, other):
+    row = {"document": write_pdf(tmp_path / "a.pdf", ""), **other}
+    with (
+        pytest.raises(RequestError, match=f"takes no `{min(other)}`"),
+        open_sheet(row, MediaPolicy(), DecodeOptions(), Limits()),
+    ):
+        pass
 
 
 def test_an_output_inside_the_input_is_refused(model, tmp_path):
