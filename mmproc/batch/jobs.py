@@ -94,7 +94,8 @@ def run_batch(
         phases = stack.enter_context(Progress(shown=progress))
         page_counts = PageCounts()
         source = stack.enter_context(open_rows(rows, row_options, job_options, page_counts.get))
-        table = None if export is None else check_export(export, path, source)
+        of_vectors = job_options.embedding is not None
+        table = None if export is None else check_export(export, path, source, of_vectors=of_vectors)
         preparer = Preparer(model, job_options, source.base_dir, "answer", spec)
         digested = {**spec.kind.digested(spec.options), "program": program and program.digested}
         if isinstance(preparer.readouts, Embedder):

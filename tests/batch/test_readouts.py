@@ -144,6 +144,16 @@ def test_refusals_come_before_the_job(job, options, message, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+def test_a_windows_label_is_its_subtitle_and_a_vector_is_none(tmp_path):
+    model, rows = tiny_checkpoint(QWEN), [{"id": "a.mp4#t=0,2", "prompt": "Which?"}]
+    output, subtitles = tmp_path / "out.jsonl", tmp_path / "out.vtt"
+    with pytest.raises(OptionError, match="vectors are no subtitles"):
+        embed(model, rows, output, pooling="last", export=subtitles)
+    run_batch(model, rows, output, labels=["cat", "text"], export=subtitles, workers=1)
+    (label,) = read_results(output)["label"].to_pylist()
+    assert subtitles.read_text() == f"WEBVTT\n\n00:00:00.000 --> 00:00:02.000\n{label}\n\n"
+
+
 def test_labels_pass_between_rays_stages():
     inputs, tokens = Labeller(processor(QWEN), LABELS).prepare(chat("Which?"))
     row = Prepared(len(inputs), GenerationConfig(), inputs, readout=tokens)

@@ -30,7 +30,7 @@ _NUMBER = re.compile(r"-\d+(\.\d+)?", re.ASCII)
 _LONGEST_LINE = 16 * 2**20  # of a longer one, the start has to tell
 
 
-def check_export(table: Any, output: Path, source: RowSource) -> Path:
+def check_export(table: Any, output: Path, source: RowSource, *, of_vectors: bool = False) -> Path:
     """The path of a table that can be written once the job ends, without harm to its input and output."""
     if not isinstance(table, str | os.PathLike) or Path(table).suffix.lower() not in _WRITERS:
         raise checks.refusal("export", f"the path of a file that ends in one of {', '.join(_WRITERS)}", table)
@@ -43,6 +43,8 @@ def check_export(table: Any, output: Path, source: RowSource) -> Path:
         import_arrow()
     elif suffix == ".xlsx" and find_spec("openpyxl") is None:
         raise MissingDependencyError("writing xlsx needs mmproc's 'tables' extra")
+    elif suffix in (".srt", ".vtt") and of_vectors:
+        raise OptionError(f"cannot export to {table}: vectors are no subtitles; export a table")
     elif suffix in (".srt", ".vtt") and source.repeatable:
         check_one_recording(row.id for row in source)
     return path

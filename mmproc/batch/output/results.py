@@ -94,7 +94,9 @@ class Results:
                 self._has_free_form_answers = True
                 found = dict.fromkeys(column for column in found if column.group != _PARSED)
                 found[_Column(_PARSED, "parsed")] = None
-        if any(column.group == _READOUT for column in found):
+        self.has_readouts = any(column.group == _READOUT for column in found)
+        """Whether its rows have labels or vectors, and so no `text`."""
+        if self.has_readouts:
             for name in _ANSWER_COLUMNS:
                 del found[_Column(_STANDARD, name)]
         self._columns = _name_columns(found)

@@ -49,7 +49,7 @@ def _cues(results: Results) -> Iterator[tuple[float, float, str]]:
     check_one_recording(row["custom_id"] for row in results.rows())
     for row in results.rows():
         window = WINDOW_ID.fullmatch(row["custom_id"])
-        lines = as_text(row["text"] or "").replace("\0", "").splitlines()
+        lines = as_text(row["label" if results.has_readouts else "text"] or "").replace("\0", "").splitlines()
         text = "\n".join(filter(None, map(str.strip, lines)))  # an empty line would end the cue
         if window and text and not row["error_code"]:
             yield float(window["start"]), float(window["end"]), text
