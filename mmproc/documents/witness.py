@@ -38,14 +38,16 @@ def compare(blocks: Sequence[Block], sheet: Sheet) -> Check | None:
     unreadable = sum(unicodedata.category(char) in ("Cc", "Co", "Cn") or char == "\ufffd" for char in text)
     if not layer or unreadable > _MOST_UNREADABLE * len(text) or _is_enciphered(layer, answer):
         return None
-    if len(layer) < _FEWEST_TERMS_BESIDE_IMAGES and sheet.has_images():
-        return None
     boxes = [block.box for block in blocks if block.kind in ("figure", "formula") and block.box]
     formulas = [formula for block in blocks for formula in _formulas(block)]
     excused = terms(" ".join([*map(sheet.text, [*_MARGINS, *boxes]), *formulas]))
     missing = Counter(layer) - Counter(answer) - Counter(excused)
     added = Counter(answer) - Counter(layer)
     missing, added = _without_respaced(missing, added, answer), _without_respaced(added, missing, layer)
+    if len(layer) < _FEWEST_TERMS_BESIDE_IMAGES and sheet.has_images():
+        if not missing:  # such a layer can show that something is lost, but not that the rest is right
+            return None
+        added.clear()
     numbers = sum(map(str.isdecimal, layer))
     return Check(len(layer) - numbers, numbers, tuple(missing.elements()), tuple(added.elements()))
 

@@ -82,3 +82,11 @@ def test_a_layer_in_a_font_with_a_wrong_map_is_no_witness(tmp_path):
     with sheet(write_pdf(tmp_path / "a.pdf", lines(*(line.translate(shifted) for line in PROSE)))) as page:
         assert compare([Block("text", TEXT)], page) is None
         assert disagreement(compare([Block("text", "A paper that the model made up. " * 5)], page))
+
+
+def test_a_few_words_beside_a_bitmap_show_only_what_is_left_out(tmp_path):
+    bitmap = "q 99 0 0 99 72 300 cm BI /W 1 /H 1 /BPC 8 /CS /G ID x EI Q "
+    with sheet(write_pdf(tmp_path / "a.pdf", bitmap + lines("Dig sow water weed"))) as page:
+        assert compare([Block("text", f"Dig sow water weed. {TEXT}")], page) is None
+        check = compare([Block("text", TEXT)], page)
+    assert disagreement(check) and not check.added
