@@ -15,6 +15,7 @@ from typing import Any
 from mmproc import checks
 from mmproc.batch import Summary, run_batch, write_report
 from mmproc.batch.rows.inputs import Rows
+from mmproc.batch.rows.row_options import ROW_OPTIONS
 from mmproc.batch.scratch import writing
 from mmproc.checkpoint.files import FINE_TUNE_OPTIONS
 from mmproc.checkpoint.hub import HUB_OPTIONS
@@ -104,8 +105,11 @@ def convert(
             if is_new:
                 folder.rmdir()
     tally = write_documents(folder / PAGES)
-    is_in_memory = not isinstance(source, str | os.PathLike | Iterator)  # pages.jsonl records a path itself
-    write_report(folder / PAGES, folder / REPORT, source if is_in_memory else None)
+    if isinstance(source, str | os.PathLike | Iterator):  # pages.jsonl records a path, and how it was read
+        write_report(folder / PAGES, folder / REPORT)
+    else:
+        row_options = {name: options[name] for name in ROW_OPTIONS if name in options}
+        write_report(folder / PAGES, folder / REPORT, source, **row_options)
     totals = {each.name: getattr(summary, each.name) for each in dataclasses.fields(summary) if each.init}
     return ConversionSummary(**totals, **vars(tally))
 

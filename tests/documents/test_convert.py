@@ -120,6 +120,7 @@ def test_a_registered_recipe_and_ids_that_are_no_file_names(model, tmp_path):
         with pytest.raises(BatchError, match="other generation or processor options"):
             convert(rows, out, model, base_url=server.url)
     assert (summary.documents, summary.succeeded, summary.suspect) == (4, 8, {})
+    assert (out / "report.html").read_text().count("<img ") == 8
     assert sorted(path.name for path in out.glob("*.md")) == [
         "A.md",
         "a.tif.md",
