@@ -80,7 +80,7 @@ def test_regions_of_many_pages_are_drawn_turned_and_asked_together(model, tmp_pa
     red = "1 0 0 rg 61 198 306 198 re f 0 g "
     found = [
         ("100 90 900 170", "text", "up"),
-        ("100 90 200 500", "header", "right"),
+        ("900 90 990 500", "header", "right"),
         ("100 500 600 750", "image", "up"),
     ]
     layout = "".join(
@@ -92,7 +92,7 @@ def test_regions_of_many_pages_are_drawn_turned_and_asked_together(model, tmp_pa
         if "Layout" in prompt:
             return layout if picture.width == picture.height else ""
         assert picture.width > 4 * picture.height
-        return TEXT if picture.width > 1100 else ""
+        return TEXT if picture.convert("L").getextrema()[0] < 220 else ""
 
     archive = write_archive(
         tmp_path / "in.zip",
@@ -189,6 +189,7 @@ def tiny_layout_model(folder):
     config = transformers.PPDocLayoutV3Config(
         backbone_config=backbone,
         encoder_in_channels=[8] * 3,
+        x4_feat_dim=8,
         num_queries=4,
         decoder_layers=1,
         id2label={0: "text", 1: "table"},
