@@ -188,4 +188,4 @@ class VllmBackend(Backend):
             reply.take(output)
         except MMProcError as error:
             return Failure.of(error)
-        return reply.result and chat_completion(reply.result, self.processor.checkpoint.name)
+        return chat_completion(reply.result, self.processor.checkpoint.name) if reply.result else None

@@ -57,7 +57,7 @@ class MediaWorkers(Generic[T]):
         try:
             return await asyncio.shield(running)
         except asyncio.CancelledError:
-            loop.call_later(_ABANDONED_SECONDS, lambda: running.done() or worker.stop())
+            loop.call_later(_ABANDONED_SECONDS, lambda: None if running.done() else worker.stop())
             raise
         except BatchError as error:
             raise HttpError(503, "unavailable", str(error)) from None

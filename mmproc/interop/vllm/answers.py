@@ -65,7 +65,7 @@ class Reply:
     def take(self, output: Any) -> list[ChoiceEvent]:
         """The events for the next `RequestOutput`."""
         self._cached_tokens = output.num_cached_tokens or self._cached_tokens
-        is_sampled, events = self._question.settings.strategy == "sampling", []
+        is_sampled, events = self._question.settings.strategy == "sampling", list[ChoiceEvent]()
         for piece in output.outputs:
             # Greedy answers are all alike, so vLLM writes only one.
             for sequence, transcript in [self._answers[piece.index]] if is_sampled else self._answers:

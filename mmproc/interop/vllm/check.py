@@ -22,7 +22,7 @@ def sample(modality: Modality) -> Pixels:
     frames, height, width = (1, 230, 350) if modality == "image" else (4, 96, 128)
     time, row, column = np.indices((frames, height, width))
     channels = [column / width, row / height, (time + 1 - column / width) / frames]
-    return (255 * np.stack(channels, axis=-1)).astype(np.uint8)
+    return np.asarray(255 * np.stack(channels, axis=-1), np.uint8)
 
 
 def difference(ours: Mapping[str, Any], theirs: Mapping[str, Any], modality: Modality) -> str | None:

@@ -25,7 +25,7 @@ class Streams:
     async def outputs(self, prompt: dict[str, Any], params: Any) -> AsyncGenerator[Any]:
         """A request's `RequestOutput`s. Closing this ends the request."""
         request_id = uuid.uuid4().hex
-        self._queues[request_id] = queue = asyncio.Queue()
+        self._queues[request_id] = queue = asyncio.Queue[Any]()
         try:
             with as_our_errors():
                 await asyncio.wrap_future(
