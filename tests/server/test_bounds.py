@@ -72,6 +72,7 @@ def decoder(kind):
     return held or kind
 
 
+@pytest.mark.slow
 def test_a_decoder_that_crashes_hangs_or_grows_costs_one_request(monkeypatch):
     monkeypatch.setattr(workers, "_STALLED_SECONDS", 0)
     monkeypatch.setattr(workers, "_ABANDONED_SECONDS", 0)
@@ -143,7 +144,8 @@ def test_media_wait_for_room_or_get_429_while_text_is_answered_and_sigterm_ends_
         assert waiting.result().usage.completion_tokens == 1
 
         sent = server.create(ask(CAT_URL, uuid="cat"), max_tokens=1)
-        assert server.create(ask("", uuid="cat"), max_tokens=1).usage == sent.usage
+        recalled = [{"role": "user", "content": [{"type": "image_url", "uuid": "cat"}, "What is this?"]}]
+        assert server.create(recalled, max_tokens=1).usage == sent.usage
         server.wait_until_idle()
         assert server.metric("mmproc_pixel_bytes") + server.metric("mmproc_source_bytes") == 0
 
