@@ -225,6 +225,24 @@ def test_a_job_that_answers_does_not_show_the_model_the_completion():
     assert outline(request.messages) == ["user: What?"] and not request.processor_options
 
 
+@pytest.mark.parametrize(
+    "prompt", ["What?", " a\n", "", " ", "a <image>", "<video>", json.dumps([say("user", "a")])]
+)
+@pytest.mark.parametrize(
+    "image", ["a.jpg", " a.jpg", "[a].jpg", "", " ", "['a.jpg', 'b.jpg']", "[]", b"a", None]
+)
+def test_a_question_about_a_picture_reads_the_same_bare_as_in_an_envelope(prompt, image):
+    def outcome(row):
+        try:
+            return parse_row(row, with_completion=True)
+        except RequestError as error:
+            return str(error)
+
+    for fields in ({}, {"custom_id": "a"}, {"id": ""}, {"max_tokens": 3}, {"system": "Be brief."}):
+        row = {"prompt": prompt, "image": image, **fields}
+        assert outcome(row) == outcome({"body": row})
+
+
 def test_stored_turns_say_which_answers_are_only_context(model, tmp_path):
     def turns(**mark):
         return [say("user", "a"), say("assistant", "Wrong", **mark), say("user", "b")]

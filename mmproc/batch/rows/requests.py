@@ -16,8 +16,11 @@ from mmproc.processing.examples import (
     Conversation,
     decoded,
     is_empty,
+    listed_sources,
     read_example,
+    spells_messages,
 )
+from mmproc.protocols.config.generation_config import GenerationConfig
 from mmproc.protocols.openai.requests import (
     NO_EFFECT_FIELDS,
     ChatRequest,
@@ -32,6 +35,8 @@ RECORD_FIELDS = (*CONVERSATION_FIELDS, "completion", "system", *MEDIA_FIELDS, *O
 _ENVELOPE_VALUES = {"method": ("POST", "post"), "url": ("/v1/chat/completions", "/chat/completions")}
 _ROW_FIELDS = (*ID_FIELDS, *_ENVELOPE_VALUES, *RECORD_FIELDS, "body")
 _DATASET_FIELDS = ("conversations", "completion", "start_time", "end_time")
+_PLAIN_FIELDS = frozenset({*ID_FIELDS, "prompt", "image"})
+_NO_OPTIONS = GenerationConfig()
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,9 @@ def parse_row(row: Any, with_completion: bool = False) -> RowRequest:
 
     A `completion` is what the model should write. It is part of the row only `with_completion`, for training.
     """
+    if _is_plain_question(row):
+        parts = [{"type": "image", "image": row["image"]}, {"type": "text", "text": row["prompt"]}]
+        return RowRequest([{"role": "user", "content": parts}], {}, _NO_OPTIONS)
     record = _with_body_unwrapped(row)
     fields = non_null_fields(record, "a row")
     for name in CALL_FIELDS:
@@ -65,6 +73,16 @@ def request_fields(row: Mapping[str, Any]) -> dict[str, Any]:
     """The fields that mark a row as a request, as opposed to a dataset's columns and the user's own."""
     known = [name for name in row if name in _ROW_FIELDS or is_request_field(name)]
     return {name: row[name] for name in known if name not in _DATASET_FIELDS}
+
+
+def _is_plain_question(row: Any) -> bool:
+    """Whether it is one question about one picture, as a folder's rows are, with nothing else to check."""
+    if not isinstance(row, dict) or not {"prompt", "image"} <= row.keys() <= _PLAIN_FIELDS:
+        return False
+    if not all(isinstance(cell, str) and cell.strip() for cell in row.values()):
+        return False
+    prompt, is_one_image = row["prompt"], isinstance(listed_sources(row["image"]), str)
+    return is_one_image and "<image>" not in prompt and not spells_messages(prompt)
 
 
 def _with_body_unwrapped(row: Any) -> dict[str, Any]:
