@@ -77,9 +77,9 @@ class Loader:
 
     def with_text_layers(self, loaded: Loaded, items: Sequence[Item]) -> Loaded:
         """The loaded items of these, each with its `text_layer`."""
-        pairs = zip(loaded.items, items, strict=True)
+        pairs = zip(loaded.items, map(self._text_layer, items), strict=True)
         return loaded._replace(
-            items=[replace(each, text_layer=self._text_layer(item)) for each, item in pairs]
+            items=[replace(each, text_layer=text) if text else each for each, text in pairs]
         )
 
     def _text_layer(self, item: Item) -> str:

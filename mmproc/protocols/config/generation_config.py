@@ -178,6 +178,8 @@ class GenerationConfig(fields.GenerationFields):
 
     def _over(self, defaults: Mapping[str, Any]) -> Self:
         """A copy with each default that it lacks and does not contradict. The values are checked already."""
+        if not defaults:
+            return self
         merged = copy.copy(self)
         options, taken = vars(merged), set(vars(self))
         for pair in ({"max_new_tokens", "max_length"}, {"min_new_tokens", "min_length"}):
