@@ -360,7 +360,7 @@ def resume(source: RowSource, ledger: Ledger, sample: int | None = None) -> Iter
         )
         total = job_rows = None
         if source.repeatable:  # this pass also finds a changed row before anything is written
-            total = job_rows = finished + sum(1 for _ in ledger.pending(source))
+            total = job_rows = finished + sum(1 for _ in ledger.pending(source.without_urls()))
             chosen = None if sample is None else _spread(sample, job_rows)
             if chosen is not None:
                 total = finished + sum(1 for _ in _pending(source, ledger, chosen))

@@ -40,6 +40,13 @@ class RowSource:
     """How many rows were let through with empty media fields, once it has been read to the end."""
 
     def __iter__(self) -> Iterator[Row]:
+        return self._rows(with_urls=True)
+
+    def without_urls(self) -> Iterator[Row]:
+        """For a pass that runs no row, and so need not search them for what to download."""
+        return self._rows(with_urls=False)
+
+    def _rows(self, with_urls: bool) -> Iterator[Row]:
         ids = _UniqueIds()
         position = without_media = 0
         for raw in self.read():
@@ -53,7 +60,8 @@ class RowSource:
             row_id, duplicate = ids.claim(raw)
             if duplicate and not isinstance(payload, Failure):
                 payload = duplicate
-            urls = media_urls(value) if raw.duration is None else []  # one download serves all windows
+            is_window = raw.duration is not None  # one download serves all windows
+            urls = media_urls(value) if with_urls and not is_window else []
             origin = raw, self.options
             yield Row(row_id, raw.line, digest, payload, (position,), carried, urls, origin, raw.document)
         self.without_media = without_media
