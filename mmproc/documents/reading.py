@@ -67,7 +67,8 @@ class PageReader(Program):
     @property
     def digested(self) -> Any:
         """By name, so that a job still resumes once a recipe has been improved."""
-        return ["convert", self.recipe.name]
+        layout = [self.recipe.layout_model] if self.recipe.layout_model else []
+        return ["convert", self.recipe.name, *layout]
 
     def turn(
         self, preparer: Preparer, row: Mapping[str, Any], state: _State | None, answers: Sequence[Outcome]

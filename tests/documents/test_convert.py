@@ -215,6 +215,11 @@ def test_a_layout_model_finds_the_regions_that_a_tiny_model_reads(checkpoint, tm
     boxes = {tuple(block["box"]) for block in line["page"]["blocks"]}
     assert boxes and (0, 0, 1, 1) not in boxes
 
+    assert convert(source, tmp_path / "out", model, SHORT, layout_model=layout, dpi=40).resumed == 1
+    another = shutil.copytree(layout, tmp_path / "another")
+    with pytest.raises(BatchError, match="other generation or processor options"):
+        convert(source, tmp_path / "out", model, SHORT, layout_model=another, dpi=40)
+
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
