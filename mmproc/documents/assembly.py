@@ -25,14 +25,17 @@ _UNSPACED = re.compile("[\u3001\u3040-\u30ff\u3400-\u9fff\uff0c]")  # scripts wi
 _FLOATS = ("footnote", "caption", "figure")  # these may lie between the two halves of a paragraph
 
 
-def flow(pages: Iterable[Numbered]) -> Iterator[Block | str]:
-    """The document's blocks, with Markdown for the mark at each page's start and for its doubts.
+def flow(pages: Iterable[Numbered], num_pages: int = 0) -> Iterator[Block | str]:
+    """The document's blocks, with Markdown for each page's start and doubts, and for pages that are missing.
 
     A page's mark comes after the paragraph or table that runs onto it. Few pages are in memory at once.
     """
     held: list[Block | str] = []  # the last block that may yet go on, and what has come since
-    previous, idle = None, 0  # pages in a row with nothing but figures
+    previous, idle = 0, 0  # pages in a row with nothing but figures
     for number, page, blocks in _without_furniture(pages):
+        if number > previous + 1:
+            yield from [*held, *_gap(previous + 1, number - 1)]
+            held.clear()
         if held and previous == number - 1 and not page.doubts:
             blocks = _join(held, blocks)
         held.append(f"<!-- page {number}{': blank' if page.blank else ''} -->")
@@ -47,6 +50,17 @@ def flow(pages: Iterable[Numbered]) -> Iterator[Block | str]:
         del held[:start]
         previous = number
     yield from held
+    if num_pages > previous:
+        yield from _gap(previous + 1, num_pages)
+
+
+def _gap(first: int, last: int) -> list[str]:
+    if first == last:
+        return [f"<!-- page {first}: not converted -->", f"> **Page {first} is not converted.**"]
+    return [
+        f"<!-- pages {first}-{last}: not converted -->",
+        f"> **Pages {first} to {last} are not converted.**",
+    ]
 
 
 def _join(held: list[Block | str], blocks: list[Block]) -> list[Block]:

@@ -24,7 +24,7 @@ from mmproc.documents.stored import Page
 from mmproc.errors import BatchError
 from mmproc.recipes import Block
 
-_OUR_OPENING = b"<!-- page "
+_OUR_OPENING = b"<!-- page"
 _UNFIT_FOR_A_NAME = re.compile(r'[\x00-\x1f\\:*?"<>|]|^\.+')
 _LONGEST_NAME = 200  # bytes; file systems take 255, and endings are added
 _PNG = b"\x89PNG"
@@ -43,18 +43,21 @@ class Tally:
 def write_documents(pages: Path) -> Tally:
     """Write every document that the file has pages of, into the file's folder."""
     index = DiskDict[tuple[str, int, int]]()  # sorted by document and page
+    page_counts = DiskDict[int]()
     for offset, record in read_records(pages, ANSWER_KIND):
         if not record.failure:
             stored.check_version(record.fields.get("page"), record.row.id)  # before any file is replaced
         page = PAGE_ID.fullmatch(record.row.id)
         name, number = (page["file"], int(page["number"])) if page else (record.row.id, 1)
         index.add(f"{name}\0{number:06} {offset}", (name, number, offset))
+        if page and (document := record.provenance.get("document")):
+            page_counts.put(name, document["pages"])
 
     tally, taken = Tally(), DiskDict[bool]()
     with pages.open("rb") as file:
         for name, entries in itertools.groupby((entry for _, entry in index.items()), lambda entry: entry[0]):
             numbered = ((number, _read_page(file, offset, tally)) for _, number, offset in entries)
-            _write_document(_free_path(pages.parent, name, taken), numbered)
+            _write_document(_free_path(pages.parent, name, taken), numbered, page_counts.get(name) or 0)
             tally.documents += 1
     return tally
 
@@ -104,7 +107,7 @@ def _is_ours_to_write(path: Path) -> bool:
         return file.read(len(_OUR_OPENING)) in (_OUR_OPENING, b"")
 
 
-def _write_document(path: Path, pages: Iterable[Numbered]) -> None:
+def _write_document(path: Path, pages: Iterable[Numbered], num_pages: int) -> None:
     def link(figure: Block) -> str:
         """A figure is named by its content, so its link holds however many pages come before it."""
         ending = "png" if figure.picture.startswith(_PNG) else "jpg"
@@ -116,4 +119,4 @@ def _write_document(path: Path, pages: Iterable[Numbered]) -> None:
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("w", encoding="utf-8", errors="replace") as file:
-            file.writelines(markdown(flow(pages), link))
+            file.writelines(markdown(flow(pages, num_pages), link))

@@ -40,6 +40,7 @@ def test_a_paragraph_is_joined_around_furniture_and_footnotes_but_not_over_a_mis
     expected = ["<!-- page 1 -->", "Beans grew well.", "1 A note.", "<!-- page 2 -->", "[Figure]", "More."]
     assert document(first, second) == expected
     assert "Beans grew" in document(first, second, numbers=[1, 3])
+    assert "Beans grew" in document(first, [Block("figure")], second, numbers=[1, 3, 4])
 
 
 @pytest.mark.parametrize(

@@ -68,6 +68,30 @@ def test_a_loop_is_tried_again_in_other_ways(model, tmp_path, loops):
 
 
 @pytest.mark.slow
+def test_pages_that_are_not_converted_are_marked_until_they_are(model, tmp_path):
+    source, out = write_pdf(tmp_path / "a.pdf", *[""] * 6), tmp_path / "out"
+    with answering(lambda body: "") as server:
+        convert(source, out, model, base_url=server.url, dpi=40, sample=2)
+        done = {int(name.rpartition("=")[2]) for name in read_pages(out)}
+        gaps = re.findall(r"> \*\*Pages? (\d)(?: to (\d))? \w+ not converted", (out / "a.md").read_text())
+        marked = [number for first, last in gaps for number in range(int(first), int(last or first) + 1)]
+        assert len(done) == 2 and sorted([*done, *marked]) == [1, 2, 3, 4, 5, 6]
+
+        convert(source, out, model, base_url=server.url, dpi=40)
+        assert [path.name for path in out.glob("*.md")] == ["a.md"]
+        assert "not converted" not in (out / "a.md").read_text()
+
+        convert(source, tmp_path / "one", model, base_url=server.url, dpi=40, pages="2")
+    assert (tmp_path / "one" / "a.md").read_text().strip().split("\n\n") == [
+        "<!-- page 1: not converted -->",
+        "> **Page 1 is not converted.**",
+        "<!-- page 2: blank -->",
+        "<!-- pages 3-6: not converted -->",
+        "> **Pages 3 to 6 are not converted.**",
+    ]
+
+
+@pytest.mark.slow
 def test_a_cut_page_is_marked_until_it_is_read_again(model, tmp_path):
     source, out = write_pdf(tmp_path / "a.pdf", lines(*PROSE)), tmp_path / "out"
     with answering(lambda body: (TEXT, "length" if body["max_tokens"] == 3 else "stop")) as server:
