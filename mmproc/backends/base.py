@@ -82,6 +82,8 @@ class Backend(ABC):
     processor: MultiModalProcessor
     context_length: int | None = None
     """The most tokens of a prompt and its answer together, where it knows that."""
+    is_on_cpu: bool = False
+    """Whether it is known to compute on a CPU."""
 
     @classmethod
     def packer(

@@ -28,6 +28,7 @@ class EngineBackend(Backend):
         self._tokens_by_row: dict[Hashable, int] = {}
         info = self._engine.info
         self.context_length = info.max_model_len
+        self.is_on_cpu = info.device == "cpu"
         self._settings = {
             "backend": info.backend,
             "dtype": info.dtype,

@@ -25,6 +25,9 @@ from mmproc.protocols.openai.responses import Failure, heading
 
 _EARLIER = "mmproc.earlier"  # the field in which a row takes its state and answers to its next turn
 _ROWS_AHEAD_OF_A_WORKER = 16  # enough that downloads overlap
+# A CPU takes seconds over each picture, and reads all that it is given before it answers much. With more rows
+# than this the first results come late, and an interruption loses them all. A few still share each step.
+_ROWS_ON_A_CPU = 4
 _WAIT_SECONDS = 0.02  # for one pool, before looking at the other
 _USAGE = ("prompt_tokens", "completion_tokens", "total_tokens")
 
@@ -141,6 +144,7 @@ class ProgramRunner:
             self._backend = stack.enter_context(closing(backend.start(preparer.processor)))
             self.answerer = Answerer[tuple[str, int]](self._backend, summary)
             self._started = stack.pop_all()
+        self._takes_few = self._backend.is_on_cpu and not backend.options.get("max_num_seqs")
 
     def close(self) -> None:
         self._started.close()
@@ -168,7 +172,7 @@ class ProgramRunner:
                 key, question = self._unsent.popleft()
                 if failure := self.answerer.add(key, question):
                     self._record(*key, failure)
-            elif ready := self._first.take(wait):
+            elif self._may_begin_a_row and (ready := self._first.take(wait)):
                 yield from self._after_turn(*ready)
                 wait = 0
             else:
@@ -176,6 +180,11 @@ class ProgramRunner:
         if not self.answerer.idle:
             for key, outcome in self.answerer.step():
                 self._record(*key, outcome)
+
+    @property
+    def _may_begin_a_row(self) -> bool:
+        num_begun = len(self._open) - self._first.count
+        return not self._takes_few or num_begun < _ROWS_ON_A_CPU
 
     def _after_turn(self, row: Row, turn: _Turn | Failure) -> Iterator[tuple[Row, Outcome]]:
         if isinstance(turn, Failure):
