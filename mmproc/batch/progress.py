@@ -18,7 +18,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 
 from mmproc.backends.base import Prepared
-from mmproc.processing.items.soundtracks import SOUND_LEFT_OUT
+from mmproc.processing.items.soundtracks import is_sound_left_out
 from mmproc.protocols.openai.responses import ChatCompletion, Failure
 
 _LINE_SECONDS = 10
@@ -132,7 +132,7 @@ def count_answer(summary: Summary, completion: ChatCompletion | None, failure: F
 
 
 def _lacks_sound(changes: Sequence[str]) -> bool:
-    return any(change.startswith(SOUND_LEFT_OUT) for change in changes)
+    return any(map(is_sound_left_out, changes))
 
 
 class Progress:

@@ -125,6 +125,15 @@ def test_a_report_never_replaces_an_output(tmp_path):
             write_report(output, path)
 
 
+def test_sound_that_a_model_cannot_hear_is_a_remark_and_no_doubt(tmp_path):
+    deaf = "left out the sound of the video at messages[0].content[0], since this model cannot hear"
+    changes = {"deaf": [deaf], "cut": [deaf, "cut the prompt"]}
+    answers = {name: completion("A film.") | {"changes": each} for name, each in changes.items()}
+    assert write_report(write_output(tmp_path / "out.jsonl", answers), tmp_path / "report.html").suspect == 1
+    rows = Rows(tmp_path / "report.html").by_id
+    assert rows["cut"]["li"] == ["cut the prompt"] and "li" not in rows["deaf"] and deaf in rows["deaf"]["p"]
+
+
 def test_differences_are_marked_where_they_are():
     text = "# The ﬁrst crop\n\n<td>the</td><td>14.8</td> ![a figure](figure.png) of the the year"
     reference = "the first crop the 148 of the long year"

@@ -16,12 +16,13 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from html import escape
-from itertools import pairwise
+from itertools import filterfalse, pairwise
 from typing import Any
 from urllib.parse import quote
 
 from mmproc.batch.output.records import Record, is_cut_short
 from mmproc.batch.report.pictures import Exhibit, Gallery, Picture
+from mmproc.processing.items.soundtracks import is_sound_left_out
 from mmproc.protocols.loops import find_loop
 
 _GROUP_ROWS = 50  # the browser lays out only the groups that are in view
@@ -65,7 +66,7 @@ mark { background: #8884; }
 def doubts_about(record: Record) -> list[str]:
     """Why a row's result should not be trusted. A row with any is suspect."""
     review = _review(record)
-    doubts = [*review.get("doubts", ()), *(record.completion or {}).get("changes", ())]
+    doubts = [*review.get("doubts", ()), *filterfalse(is_sound_left_out, _changes(record))]
     if record.failure:
         return [f"{record.failure.code}: {record.failure.message}", *doubts]
     if review:  # its job has judged it
@@ -123,6 +124,7 @@ def _result(record: Record, question: str) -> str:
     review = _review(record)
     kept = {**record.fields.get("kept", {})}
     html = _aside(review.get("note") or "") if review else _aside(question)
+    html += "".join(map(_aside, filter(is_sound_left_out, _changes(record))))
     html += _aside(", ".join(f"{name}: {value!s:.200}" for name, value in kept.items()))
     texts = _texts(record) if review.get("text") is None else [review["text"]]
     if not (reference := review.get("reference")):
@@ -141,6 +143,10 @@ def _result(record: Record, question: str) -> str:
 
 def _review(record: Record) -> Mapping[str, Any]:
     return record.fields.get("review") or (record.completion or {}).get("review") or {}
+
+
+def _changes(record: Record) -> list[str]:
+    return list((record.completion or {}).get("changes", ()))
 
 
 def _texts(record: Record) -> list[str]:

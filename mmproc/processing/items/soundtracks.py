@@ -16,11 +16,16 @@ from mmproc.processing.kinds.audio import AudioHeader
 from mmproc.processing.kinds.video import SOUND_OPTION, VideoHeader
 from mmproc.processing.parts import MediaPart
 
-SOUND_LEFT_OUT = "left out the sound of the video at "
+_SOUND_LEFT_OUT = "left out the sound of the video at "
 """How the sentence in `changes` begins. Outputs and shards have no other record of it, so it is fixed."""
 
 _ROUNDING_SECONDS = 0.001
 _SILENCE = AudioHeader("", duration=0)
+
+
+def is_sound_left_out(change: str) -> bool:
+    """Whether one of a result's `changes` says that the model did not hear a video."""
+    return change.startswith(_SOUND_LEFT_OUT)
 
 
 @dataclass(frozen=True)
@@ -48,7 +53,7 @@ class Soundtracks:
             elif video.options.get(SOUND_OPTION):
                 raise OptionError(f"{part.where}: its sound is asked for, but {self.deafness}")
             elif video.header.has_sound:
-                left_out[part] = f"{SOUND_LEFT_OUT}{part.where}, since {self.deafness}"
+                left_out[part] = f"{_SOUND_LEFT_OUT}{part.where}, since {self.deafness}"
         return sounds, left_out
 
     def _open(self, video: Item, remember: bool) -> Item:
