@@ -192,8 +192,9 @@ def test_chromium_shows_10000_rows_lays_out_only_those_in_view_and_runs_nothing(
         "note": HOSTILE,
     }
     answers = {f"row {number}": f"Answer {number}. {HOSTILE}" for number in range(9_999)}
-    answers[HOSTILE] = completion("") | {"review": review}
-    output = write_output(tmp_path / "out.jsonl", answers, kept={HOSTILE: HOSTILE})
+    output = write_output(tmp_path / "out.jsonl", answers | {HOSTILE: ""}, kept={HOSTILE: HOSTILE})
+    *others, last = output.read_text().splitlines()
+    output.write_text("\n".join([*others, json.dumps(json.loads(last) | {"review": review}), ""]))
     first_and_last = {HOSTILE: "cat.jpg", "row 9998": "rocket.jpg"}
     rows = [{"id": row, "prompt": HOSTILE, "image": SAMPLES / name} for row, name in first_and_last.items()]
     write_report(output, tmp_path / "report.html", rows)

@@ -1,6 +1,6 @@
 """A report's HTML. It has no script, and every text in it is escaped, whoever wrote that.
 
-A line or its completion may have a `review`, from a job that checks its answers. Each field is optional:
+A line may have a `review`, from a job that checks its answers. Each field is optional:
 
     text       the result, in place of the answer's own text
     doubts     a sentence for each reason not to trust it
@@ -142,7 +142,7 @@ def _result(record: Record, question: str) -> str:
 
 
 def _review(record: Record) -> Mapping[str, Any]:
-    return record.fields.get("review") or (record.completion or {}).get("review") or {}
+    return record.fields.get("review") or {}
 
 
 def _changes(record: Record) -> list[str]:
