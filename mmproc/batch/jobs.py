@@ -25,7 +25,7 @@ from mmproc.batch.pool import WorkerPool
 from mmproc.batch.prepare import Preparer
 from mmproc.batch.programs import Program, run_locally
 from mmproc.batch.progress import Progress, Summary, count_answer, count_prepared
-from mmproc.batch.rows.inputs import ALLOW_OPTIONS, Rows, open_rows, with_media_policy
+from mmproc.batch.rows.inputs import ALLOW_OPTIONS, Rows, StrPath, open_rows, with_media_policy
 from mmproc.batch.rows.row import Row
 from mmproc.batch.rows.row_options import ROW_OPTIONS, RowOptions
 from mmproc.cores import available_cores
@@ -35,20 +35,18 @@ from mmproc.protocols.config.generation_config import GenerationConfig
 from mmproc.protocols.openai.responses import Failure
 from mmproc.readouts.retrieval import Embedder, EmbedOptions
 
-Location = str | os.PathLike[str]
-
 
 def run_batch(
-    model: Location,
+    model: StrPath,
     rows: Rows,
-    output: Location,
+    output: StrPath,
     config: GenerationConfig | None = None,
     *,
     prompt: str | None = None,
     retry_failed: bool = False,
     retry_truncated: bool = False,
     sample: int | None = None,
-    export: Location | None = None,
+    export: StrPath | None = None,
     ray: bool | str = False,
     backend: str | None = None,
     base_url: str | None = None,
@@ -120,9 +118,9 @@ def run_batch(
 
 
 def embed(
-    model: Location,
+    model: StrPath,
     rows: Rows,
-    output: Location,
+    output: StrPath,
     *,
     pooling: str | None = None,
     instruction: str | None = None,
@@ -138,9 +136,9 @@ def embed(
 
 
 def preprocess(
-    model: Location,
+    model: StrPath,
     rows: Rows,
-    output: Location,
+    output: StrPath,
     *,
     prompt: str | None = None,
     retry_failed: bool = False,
@@ -174,7 +172,7 @@ def preprocess(
 
 
 def dry_run(
-    model: Location, rows: Rows, *, prompt: str | None = None, progress: bool = False, **options: Any
+    model: StrPath, rows: Rows, *, prompt: str | None = None, progress: bool = False, **options: Any
 ) -> Summary:
     """Check every row from its files' headers and total the prompt tokens, with no weights and no output."""
     row_options, options = _split_options(rows, prompt, options)
@@ -271,7 +269,7 @@ def _provenance(preparer: Preparer, page_counts: PageCounts) -> Provenance:
     return Provenance(model_files(preparer.processor.checkpoint), preparer.media_policy, page_counts)
 
 
-def _output_path(output: Location) -> Path:
+def _output_path(output: StrPath) -> Path:
     if not isinstance(output, str | os.PathLike) or os.fspath(output) in ("", "-"):
         raise OptionError(f"the output must be a path, so that the job can resume; got {output!r}")
     return Path(output).expanduser()

@@ -21,7 +21,7 @@ _LONGEST_HEADER = 120  # characters
 _MARGIN = 0.15  # of the page
 _PAGE_NUMBER = re.compile(r"(?:page )?\W*(\d{1,6})\W*(?:(?:of|/) \d+)?", re.IGNORECASE)
 _ENDS_A_SENTENCE = re.compile(r"[.!?:。！？：][\"'”’)\]*_]*$")  # noqa: RUF001
-_UNSPACED = re.compile("[\u3001\u3040-\u30ff\u3400-\u9fff\uff0c]")  # scripts with no spaces, and no capitals
+_KANA_OR_HAN = re.compile("[\u3001\u3040-\u30ff\u3400-\u9fff\uff0c]")  # no spaces, and no capitals
 _FLOATS = ("footnote", "caption", "figure")  # these may lie between the two halves of a paragraph
 
 
@@ -85,7 +85,7 @@ def _one_text(last: Block, first: Block) -> str | None:
     before, after = last.text, first.text
     if _ENDS_A_SENTENCE.search(before):
         return None
-    if _UNSPACED.match(before[-1]) and _UNSPACED.match(after[0]):
+    if _KANA_OR_HAN.match(before[-1]) and _KANA_OR_HAN.match(after[0]):
         return before + after
     if after[0].islower():
         return before[:-1] + after if re.search(r"[^\W\d]-$", before) else f"{before} {after}"

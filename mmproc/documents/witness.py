@@ -11,13 +11,13 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+from mmproc.batch.report.page import UNSPACED
 from mmproc.documents.sheet import Sheet
 from mmproc.documents.stored import Check
 from mmproc.recipes import Block
 from mmproc.recipes.blocks import INLINE_MATH, Box
 
-_UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"  # Thai, kana and Han: each character counts as a word
-_TERM = re.compile(rf"\d+|[{_UNSPACED}]|[^\W\d_{_UNSPACED}]+")
+_TERM = re.compile(rf"\d+|[{UNSPACED}]|[^\W\d_{UNSPACED}]+")
 _NOT_TEXT = re.compile(r"</?(?:su[bp]|br ?/?)>|\]\(http[^)]*\)")
 _LATEX_COMMAND = re.compile(r"\\(?:begin|end)\{\w*\*?\}|\\[A-Za-z]+")
 _MARGINS: tuple[Box, ...] = ((0, 0, 1, 0.08), (0, 0.92, 1, 1), (0, 0, 0.06, 1), (0.94, 0, 1, 1))

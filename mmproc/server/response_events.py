@@ -5,12 +5,11 @@ from __future__ import annotations
 import itertools
 import json
 import time
-import uuid
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from mmproc.generation.events import Event, LogprobsDelta, ReasoningDelta, TextDelta, ToolCallDelta
-from mmproc.protocols.openai.responses import logprobs_object, tool_call_object
+from mmproc.protocols.openai.responses import logprobs_object, new_id, tool_call_object
 from mmproc.protocols.results import GenerationResult, ToolCall
 
 Json = dict[str, Any]
@@ -31,7 +30,7 @@ class ResponseWriter:
 
     def __init__(self, model: str, request: Mapping[str, Any]) -> None:
         self.response: Json = {
-            "id": _new_id("resp"),
+            "id": new_id("resp_"),
             "object": "response",
             "created_at": int(time.time()),
             "model": model,
@@ -89,16 +88,16 @@ class ResponseWriter:
     def _begin_text(self, kind: str) -> Iterator[str]:
         part: Json
         if kind == "message":
-            yield from self._begin({"id": _new_id("msg"), "type": kind, "role": "assistant", "content": []})
+            yield from self._begin({"id": new_id("msg_"), "type": kind, "role": "assistant", "content": []})
             part = {"type": "output_text", "text": "", "annotations": [], "logprobs": []}
         else:
-            yield from self._begin({"id": _new_id("rs"), "type": kind, "summary": [], "content": []})
+            yield from self._begin({"id": new_id("rs_"), "type": kind, "summary": [], "content": []})
             part = {"type": "reasoning_text", "text": ""}
         self.response["output"][-1]["content"].append(part)
         yield self._part_event("content_part.added", part=part)
 
     def _add_call(self, call: ToolCall) -> Iterator[str]:
-        item = {"id": _new_id("fc"), "type": "function_call", "call_id": tool_call_object(call)["id"]}
+        item = {"id": new_id("fc_"), "type": "function_call", "call_id": tool_call_object(call)["id"]}
         item |= {"name": call.name, "arguments": ""}
         yield from self._begin(item)
         item["arguments"] = call.arguments
@@ -154,7 +153,3 @@ class ResponseWriter:
         """Written at once, since its objects go on changing."""
         data = {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
         return f"event: {data['type']}\ndata: {json.dumps(data)}\n\n"
-
-
-def _new_id(prefix: str) -> str:
-    return f"{prefix}_{uuid.uuid4().hex}"

@@ -11,11 +11,9 @@ from mmproc.batch.output.export import check_destination, replacing
 from mmproc.batch.output.records import ANSWER_KIND, Record, parse_line, read_records, sort_key
 from mmproc.batch.report.page import doubts_about, render
 from mmproc.batch.report.pictures import Gallery
-from mmproc.batch.rows.inputs import Rows
+from mmproc.batch.rows.inputs import Rows, StrPath
 from mmproc.batch.scratch import DiskDict
 from mmproc.errors import BatchError
-
-Location = str | os.PathLike[str]
 
 
 class Report(NamedTuple):
@@ -33,7 +31,7 @@ class Report(NamedTuple):
         return text
 
 
-def write_report(output: Location, report: Location, rows: Rows | None = None, **row_options: Any) -> Report:
+def write_report(output: StrPath, report: StrPath, rows: Rows | None = None, **row_options: Any) -> Report:
     """Write the page for the output of a job, which need not have finished. docs/batch.md describes it.
 
     The pictures are drawn from the job's input, into a folder beside `report`. The output says where that

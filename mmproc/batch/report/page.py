@@ -26,9 +26,9 @@ from mmproc.processing.items.soundtracks import is_sound_left_out
 from mmproc.protocols.loops import find_loop
 
 _GROUP_ROWS = 50  # the browser lays out only the groups that are in view
-_UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"  # Thai, kana and Han: each letter counts as a word
+UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"  # Thai, kana and Han: each letter counts as a word
 _MARKUP = r"<!--[^<>]*-->|</?[A-Za-z|][^<>]{0,200}>|!\[[^\[\]]*\]\([^()]*\)"
-_WORD = re.compile(rf"{_MARKUP}|(?P<word>[{_UNSPACED}]|[^\W_{_UNSPACED}]+(?:[.,]\d+)*)")
+_WORD = re.compile(rf"{_MARKUP}|(?P<word>[{UNSPACED}]|[^\W_{UNSPACED}]+(?:[.,]\d+)*)")
 
 _HEAD = """<!doctype html>
 <html lang="en">

@@ -32,7 +32,8 @@ from mmproc.errors import BatchError, OptionError, located
 from mmproc.media import DecodeOptions, MediaPolicy, is_object_url
 from mmproc.media.sources.urls import printable
 
-Rows = str | os.PathLike[str] | Iterable[Mapping[str, Any]] | Any
+StrPath = str | os.PathLike[str]
+Rows = StrPath | Iterable[Mapping[str, Any]] | Any
 """`Any` stands for the tables of libraries that may not be installed."""
 
 ALLOW_OPTIONS = ("allow_dir", "allow_private_addresses", "allow_bucket")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmproc.errors import BatchError
-from mmproc.protocols.openai.responses import chat_completion, usage_object
+from mmproc.protocols.openai.responses import chat_completion, new_id, usage_object
 from mmproc.protocols.readouts import ReadoutResult
 from mmproc.protocols.results import Completion, GenerationResult
 
@@ -39,14 +38,14 @@ def embedding_list(results: Sequence[ReadoutResult], model: str, encoding_format
         vector = result.vector.astype("<f4")
         encoded = vector.tolist() if encoding_format == "float" else base64.b64encode(vector.data).decode()
         data.append({"object": "embedding", "index": index, "embedding": encoded})
-    return {"id": _new_id("embd"), "object": "list", "model": model, "data": data, "usage": _usage(results)}
+    return {"id": new_id("embd-"), "object": "list", "model": model, "data": data, "usage": _usage(results)}
 
 
 def ranking(
     ranked: Sequence[Mapping[str, Any]], results: Sequence[ReadoutResult], model: str
 ) -> dict[str, Any]:
     """The response of `/v1/rerank`."""
-    return {"id": _new_id("rerank"), "model": model, "results": list(ranked), "usage": _usage(results)}
+    return {"id": new_id("rerank-"), "model": model, "results": list(ranked), "usage": _usage(results)}
 
 
 def stored_vector(body: Mapping[str, Any] | None) -> NDArray[np.float32] | None:
@@ -64,7 +63,3 @@ def stored_vector(body: Mapping[str, Any] | None) -> NDArray[np.float32] | None:
 def _usage(results: Sequence[ReadoutResult]) -> dict[str, int]:
     tokens = sum(result.usage.prompt_tokens for result in results)
     return {"prompt_tokens": tokens, "total_tokens": tokens}
-
-
-def _new_id(kind: str) -> str:
-    return f"{kind}-{uuid.uuid4().hex}"

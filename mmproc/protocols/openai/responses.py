@@ -69,8 +69,12 @@ def chat_completion(result: GenerationResult, model: str, as_function_call: bool
     return {**heading("chat.completion", model), "choices": choices, "usage": usage_object(result.usage)}
 
 
+def new_id(prefix: str) -> str:
+    return prefix + uuid.uuid4().hex
+
+
 def heading(kind: str, model: str) -> dict[str, Any]:
-    return {"id": f"chatcmpl-{uuid.uuid4().hex}", "object": kind, "created": int(time.time()), "model": model}
+    return {"id": new_id("chatcmpl-"), "object": kind, "created": int(time.time()), "model": model}
 
 
 def usage_object(usage: Usage) -> dict[str, Any]:
