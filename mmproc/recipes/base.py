@@ -123,18 +123,3 @@ PLAIN = Recipe(
     max_tokens=4096,
 )
 """For any chat model."""
-
-PP_DOCLAYOUT = "PaddlePaddle/PP-DocLayoutV3_safetensors"
-PP_DOCLAYOUT_KINDS: Mapping[str, Kind | None] = {
-    "doc_title": "heading",
-    "paragraph_title": "heading",
-    "figure_title": "caption",
-    "algorithm": "code",
-    "table": "table",
-    "reference": None,
-    **dict.fromkeys(["footnote", "vision_footnote"], "footnote"),
-    **dict.fromkeys(["formula", "display_formula", "inline_formula"], "formula"),
-    **dict.fromkeys(["image", "chart", "seal"], "figure"),
-    **dict.fromkeys(["header", "footer", "number", "aside_text"], "furniture"),
-    **dict.fromkeys(["header_image", "footer_image"], None),
-}

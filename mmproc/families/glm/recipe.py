@@ -1,6 +1,7 @@
 """How GLM-OCR reads a page: a layout model finds the regions, and each has a prompt for its kind."""
 
-from mmproc.recipes.base import PP_DOCLAYOUT, PP_DOCLAYOUT_KINDS, RegionRecipe
+from mmproc.families.paddleocr.recipe import PP_DOCLAYOUT, PP_DOCLAYOUT_KINDS
+from mmproc.recipes.base import RegionRecipe
 
 RECIPE = RegionRecipe(
     name="glm-ocr",

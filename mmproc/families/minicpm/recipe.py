@@ -1,6 +1,7 @@
 """How MiniCPM-OCR reads a page, region by region, and MiniCPM-V whole. The prompts are their maker's."""
 
-from mmproc.recipes.base import PP_DOCLAYOUT, PP_DOCLAYOUT_KINDS, Recipe, RegionRecipe
+from mmproc.families.paddleocr.recipe import PP_DOCLAYOUT, PP_DOCLAYOUT_KINDS
+from mmproc.recipes.base import Recipe, RegionRecipe
 
 REGIONS = RegionRecipe(
     name="minicpm-ocr",
