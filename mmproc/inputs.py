@@ -16,6 +16,8 @@ from mmproc.media_item import Ints, MediaItem, Modality, Span
 
 __all__ = ["DelegatedInputs", "Ints", "MediaItem", "Modality", "ModelInputs", "Span", "Turn"]
 
+FRACTION_STEPS = 1 << 24  # in one position: all that float32 can tell apart
+
 
 class Turn(NamedTuple):
     """One message's `input_ids[start:end]`: from after its role header through its end-of-turn token."""
@@ -166,6 +168,17 @@ def require_family(inputs: ModelInputs, family: str) -> None:
     """Refuse inputs that another family's processor made."""
     if inputs.model_type != family:
         raise RequestError(f"the inputs are for a {inputs.model_type} model, and this one is {family}")
+
+
+def pack_positions(positions: NDArray[Any]) -> NDArray[np.int64]:
+    """Positions as the integers that the engine carries. Any fraction goes into the high 32 bits.
+
+    So a whole position is itself, and adding 1 gives the next either way.
+    """
+    if positions.dtype.kind != "f":
+        return positions
+    fractions, wholes = np.modf(positions.astype(np.float64))
+    return wholes.astype(np.int64) + ((fractions * FRACTION_STEPS).astype(np.int64) << 32)
 
 
 def _converted(array: NDArray[Any], return_tensors: str, pixel_type: DType | None) -> Any:

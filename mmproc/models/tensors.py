@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 import torch
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 from torch import Tensor
 
+from mmproc.inputs import FRACTION_STEPS
 from mmproc.kernel.layout import PatchLayout
-
-_FRACTION_STEPS = 1 << 24  # all that float32 can tell apart
 
 
 def upload(values: ArrayLike, device: torch.device, dtype: str | None = None) -> Tensor:
@@ -23,20 +20,9 @@ def upload(values: ArrayLike, device: torch.device, dtype: str | None = None) ->
     return staged.to(device, non_blocking=pinned)
 
 
-def pack_positions(positions: NDArray[Any]) -> NDArray[np.int64]:
-    """Positions as the integers that the engine carries. Any fraction goes into the high 32 bits.
-
-    So a whole position is itself, and adding 1 gives the next either way.
-    """
-    if positions.dtype.kind != "f":
-        return positions
-    fractions, wholes = np.modf(positions.astype(np.float64))
-    return wholes.astype(np.int64) + ((fractions * _FRACTION_STEPS).astype(np.int64) << 32)
-
-
 def unpack_positions(packed: Tensor) -> Tensor:
-    """The inverse of `pack_positions`, in float32, for an adapter whose family has fractions."""
-    return (packed & 0xFFFFFFFF).float() + (packed >> 32).float() / _FRACTION_STEPS
+    """The inverse of `inputs.pack_positions`, in float32, for an adapter whose family has fractions."""
+    return (packed & 0xFFFFFFFF).float() + (packed >> 32).float() / FRACTION_STEPS
 
 
 def patchify(frames: Tensor, layout: PatchLayout) -> Tensor:

@@ -44,7 +44,7 @@ class FakeRequest:
     def __init__(self, ids, new_tokens=1, width=1, beams=False, reuses_pages=True, span=None, two_way=False):
         ids = [9 if span and 0 <= place - span.offset < span.length else id_ for place, id_ in enumerate(ids)]
         positions = np.tile(np.arange(len(ids)), (3, 1))
-        items = (SimpleNamespace(key=str(span), spans=(span,)),) if span else ()
+        items = (SimpleNamespace(key=str(span), spans=(span,), is_picture=True),) if span else ()
         inputs = ModelInputs("fake", np.array(ids), np.zeros(len(ids), np.int64), positions, items)
         self.prompt = PromptTable(inputs, (), vocab_size=100, two_way=two_way)
         self.live = [FakeSequence(self.prompt) for _ in range(1 if beams else width)]

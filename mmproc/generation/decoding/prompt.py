@@ -9,8 +9,7 @@ from hashlib import blake2b
 import numpy as np
 
 from mmproc.errors import RequestError
-from mmproc.inputs import Ints, ModelInputs, Span
-from mmproc.models.tensors import pack_positions
+from mmproc.inputs import Ints, ModelInputs, Span, pack_positions
 
 # The columns of a prompt's table. Between them they hold all that a token's KV depends on.
 TOKEN = 0
