@@ -159,7 +159,7 @@ def test_bodies_and_paths_that_are_no_request(server):
     for content in (b"", b"{", b"[]", b"\xff", b"[" * 100_000):
         assert server.http.post(CHAT, content=content).status_code == 400
     assert server.http.post(CHAT, content=(b" " * 100_000 for _ in range(11))).status_code == 413
-    for path, status in ((CHAT, 405), ("/v1/embeddings", 404)):
+    for path, status in ((CHAT, 405), ("/v1/moderations", 404)):
         response = server.http.get(path)
         assert response.status_code == status and path in response.json()["error"]["message"]
 
