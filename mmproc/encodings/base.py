@@ -173,6 +173,10 @@ class Encoding(ABC):
         items = tuple(item for inputs in examples for item in inputs.items)
         return cls.media_arrays(replace(examples[0], items=items))
 
+    def padded_positions(self, inputs: ModelInputs) -> Ints:
+        """(axes, N). One example's share of a padded batch's `position_ids`, under `needs_positions`."""
+        return inputs.position_ids
+
     @classmethod
     def packed_positions(cls, inputs: ModelInputs) -> Ints:
         """One example's share of a packed row's `position_ids`, with its tokens on the last axis."""

@@ -8,15 +8,24 @@ import torch
 from transformers import AttentionInterface, AttentionMaskInterface, AutoModelForImageTextToText
 from transformers.masking_utils import flash_attention_mask
 
-from mmproc import Collator
+from mmproc import Collator, MultiModalProcessor
 from mmproc.errors import OptionError, RequestError
 from tests.families.conftest import family, tiny  # noqa: F401 (fixtures)
 from tests.processor.reference import user, video
 from tests.support.media import photo
 from tests.training.helpers import assistant, conversations, learnt
 
-RECURRENT = {"qwen3_5", "qwen3_5_moe", "minicpmv4_6", "lfm2_vl"}
-UNPACKABLE = {*RECURRENT, "gemma3", "gemma4_moe", "llama4"}
+RECURRENT = {
+    "qwen3_5",
+    "qwen3_5_moe",
+    "minicpmv4_6",
+    "minicpmv4_7",
+    "minicpm_ocr",
+    "lfm2_vl",
+    "lfm3_vl",
+    "glm5_next",
+}
+UNPACKABLE = {*RECURRENT, "gemma3", "gemma4_moe", "llama4", "hunyuan_vl", "unlimited_ocr"}
 WITHOUT_FLASH = {"gemma4_unified", "deepseek_ocr2"}  # transformers refuses it for these
 
 
@@ -93,14 +102,31 @@ def test_a_padded_batch_has_transformers_tensors(tiny):  # noqa: F811
         processor_kwargs=options,
     )
     batch = Collator(tiny.ours)(examples)
+    if tiny.name == "hunyuan_vl":
+        del batch["position_ids"]
     assert batch.keys() == {*expected, "labels"}
     for name, tensor in expected.items():
-        if tensor.shape == expected["input_ids"].shape:  # ours may go on, with a token that ends the answer
+        if isinstance(tensor, list):
+            assert batch[name] == tensor, name
+        elif tensor.shape == expected["input_ids"].shape:  # ours may go on, with a token that ends the answer
             real = expected["attention_mask"].bool()
             real[range(len(real)), real.sum(dim=1) - 1] = tiny.name != "llava"  # it replaces a last space
             assert torch.equal(batch[name][:, : real.shape[1]][real], tensor[real]), name
         else:
             assert torch.equal(batch[name], tensor), name
+
+
+def test_hunyuans_batch_has_the_positions_that_its_model_gives_each_example_alone(checkpoint):
+    model = AutoModelForImageTextToText.from_pretrained(checkpoint("hunyuan_vl")).model
+    collate = Collator(MultiModalProcessor.from_pretrained(checkpoint("hunyuan_vl")))
+    examples = conversations()[::2]
+    together = collate(examples)["position_ids"]
+    for index, example in enumerate(examples):
+        alone = collate([example])
+        expected, _ = model.get_rope_index(
+            alone["input_ids"], alone["mm_token_type_ids"], image_grid_thw=alone["image_grid_thw"]
+        )
+        assert torch.equal(together[:, index, : expected.shape[-1]], expected[:, 0])
 
 
 def test_answers_are_labelled_and_the_last_ends_in_eos(family):  # noqa: F811

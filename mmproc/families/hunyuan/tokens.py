@@ -43,9 +43,13 @@ class HunyuanEncoding(GridEncoding):
     grounding_tokens = (*BOX, *LABEL, *FIGURE)
     control_pattern = rf"(?!{'|'.join(grounding_tokens)})<\uff5chy_.+\uff5c>"
     box_formats = (PatternFormat(_LABELLED_BOX), BARE_CORNERS)
+    needs_positions = True  # transformers' model would go on numbering images from one example to the next
 
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
         super().__init__(checkpoint, tokenizer)
+        rope = checkpoint.model_setting("rope_parameters") or checkpoint.model_setting("rope_scaling") or {}
+        sections = rope.get("mrope_section") or rope.get("xdrope_section")
+        self._num_axes = len(sections) if sections else 4
         named = tokenizer.named_tokens
         self.placeholders = {"image": named.get("image_token", _spare_token(102))}
         self.openers = (named.get("image_start_token", _spare_token(100)),)
@@ -63,6 +67,12 @@ class HunyuanEncoding(GridEncoding):
         is_image = np.pad(token_type_ids > 0, 1)
         before, here, after = is_image[:-2], is_image[1:-1], is_image[2:]
         return {IMAGE_NUMBERS: np.where(before & here & after, np.cumsum(here & ~before), 0)}
+
+    def padded_positions(self, inputs: ModelInputs) -> Ints:
+        index, row, column = inputs.position_ids
+        numbers = inputs.token_extras[IMAGE_NUMBERS]
+        image = np.where(numbers > 0, numbers - 1, index)
+        return np.stack([*[index] * (self._num_axes - 3), column, row, image])
 
     @classmethod
     def to_transformers(cls, inputs: ModelInputs) -> Arrays:

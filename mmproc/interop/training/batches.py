@@ -30,7 +30,7 @@ def padded(encoding: Encoding, examples: Sequence[Example], pad_token_id: int) -
         for name, values in row.items():
             arrays[name][index, : len(values)] = values
     if encoding.needs_positions:
-        positions = [example.inputs.position_ids for example in examples]
+        positions = [encoding.padded_positions(example.inputs) for example in examples]
         padded_rows = [np.pad(each, [(0, 0), (0, shape[1] - each.shape[1])]) for each in positions]
         arrays["position_ids"] = np.stack(padded_rows, axis=1)
     return _tensors(encoding, arrays | _media_arrays(encoding, examples, rows[0]))
