@@ -19,6 +19,7 @@ from typing import Any, NamedTuple, NoReturn, Self
 from mmproc.batch.output.provenance import Provenance, describe_input
 from mmproc.batch.output.records import (
     ANSWER_KIND,
+    SHARD_KIND,
     Ordering,
     Record,
     Stamp,
@@ -75,6 +76,8 @@ class Ledger:
         """How many of those failed, by code."""
         self.cut_short = 0
         """How many of those have an answer that ended for want of tokens."""
+        self.shards = set[int]()
+        """In an index, the numbers of the shards that hold those rows."""
         self.ordering = Ordering()
         self.began_at = time.monotonic()
         self.appended_at = self.began_at
@@ -241,6 +244,8 @@ class Ledger:
             self.ordering.note_stored(order_of(row))
             if record.failure:
                 self.errors[record.failure.code] += 1
+            elif self._stamp.kind == SHARD_KIND:
+                self.shards.add(record.fields["shard"])
             if is_cut_short(record.completion):
                 self.cut_short += 1
 

@@ -52,12 +52,11 @@ class ShardWriter:
 
     def __init__(self, index: Ledger) -> None:
         self._index = index
-        numbers = {record.fields["shard"] for _, record in index.records() if not record.failure}
-        for number in sorted(numbers):
+        for number in sorted(index.shards):
             path = _shard_path(index.path.parent, number)
             if not path.exists():
                 raise BatchError(f"{path} is missing; restore it, or delete its lines from {_INDEX}")
-        self._number = 1 + max(numbers, default=-1)
+        self._number = 1 + max(index.shards, default=-1)
         self._rows: list[tuple[Row, Prepared]] = []
         self._bytes = 0
         self._first_row_time = 0.0
