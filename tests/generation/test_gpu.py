@@ -94,7 +94,7 @@ def waits_in_a_step(engine):
 
 
 def serve(engine, name):
-    """Beams and samples; answers that pass a page and a window; and one that repeats, and so is drafted."""
+    """Beams and samples; answers that pass a page and a window; and two that repeat, and so are drafted."""
     text, picture, other = questions(name)
     beams = GenerationConfig(max_new_tokens=4, num_beams=2, do_sample=False, no_repeat_ngram_size=2)
     samples = GenerationConfig(max_new_tokens=3, do_sample=True, seed=2, top_k=9, num_return_sequences=2)
@@ -102,6 +102,7 @@ def serve(engine, name):
         *engine.generate([picture, other], [beams, samples]),
         *engine.generate([text, picture, other], [LONG, LONG, LONG.update(max_new_tokens=7)]),
         *engine.generate([text], REPEATS.update(max_new_tokens=12)),
+        *engine.generate([text], LONG.update(max_new_tokens=12, logit_bias={300: 100})),  # no draft is wrong
     ]
 
 
@@ -123,7 +124,8 @@ def check_family(name, device, gpu):
         assert_idle(engine)
         text, _, other = questions(name)
         engine.add_request(text, REPEATS)
-        engine.add_request(other, LONG.update(repetition_penalty=1.3))
+        # Long enough to outlast the steps even if all its drafts are right.
+        engine.add_request(other, LONG.update(max_new_tokens=200, repetition_penalty=1.3))
         engine.step()
         return set(engine.info.accelerations), [waits_in_a_step(engine) for _ in range(6)]
 
