@@ -36,8 +36,7 @@ def follow(tmp_path, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.real_model
 def test_granite_docling_converts_the_sample_pdf(follow):
-    five_tiles = '{"size": {"longest_edge": 1024}}'  # not 13
-    assert "0 page(s) suspect" in follow("pdfs.md", "--pages", 2, "--mm-processor-kwargs", five_tiles)
+    assert "0 page(s) suspect" in follow("pdfs.md", "--pages", 2)
     text = Path("converted/report.md").read_text()
     assert "The table gives the weight of each crop in kilograms." in text
     assert "| Tomatoes | 5 | 148 |" in text
