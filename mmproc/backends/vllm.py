@@ -18,7 +18,7 @@ from mmproc.checkpoint.hub import HUB_OPTIONS
 from mmproc.errors import BatchError, DeviceError, MMProcError, OptionWarning
 from mmproc.generation.events import Event
 from mmproc.generation.picture_adapter import picture_adapter, pictures_refused
-from mmproc.interop.vllm.answers import Interpreter, Question, Reply, refuse_lacking
+from mmproc.interop.vllm.answers import Interpreter, VllmReply, VllmRequest, refuse_lacking
 from mmproc.interop.vllm.launch import (
     as_our_errors,
     has_died,
@@ -94,7 +94,7 @@ class VllmBackend(Backend):
         self._route = Route.for_engine(model.checkpoint, self._engine)
         self._interpreter = Interpreter(model, self._engine.vllm_config)
         self.context_length = self._engine.model_config.max_model_len
-        self._replies: dict[int, Reply] = {}
+        self._replies: dict[int, VllmReply] = {}
         self._streams = Streams(self._engine)
         self._rendering = threading.Lock()  # vLLM's processor takes one prompt at a time
         self._has_warned = False
@@ -155,7 +155,7 @@ class VllmBackend(Backend):
         stop_engine(self._engine)
         del self._engine, self._streams
 
-    def _ask(self, row: Prepared, tokens_at_once: int) -> tuple[dict[str, Any], Question]:
+    def _ask(self, row: Prepared, tokens_at_once: int) -> tuple[dict[str, Any], VllmRequest]:
         with as_our_errors():
             prompt = self._prompt(row)
             return prompt, self._interpreter.question(prompt["prompt_token_ids"], row.config, tokens_at_once)
@@ -182,7 +182,7 @@ class VllmBackend(Backend):
                 stacklevel=2,
             )
 
-    def _outcome(self, reply: Reply, output: Any) -> Outcome | None:
+    def _outcome(self, reply: VllmReply, output: Any) -> Outcome | None:
         """None while the reply goes on."""
         try:
             reply.take(output)

@@ -9,14 +9,14 @@ from typing import BinaryIO, NamedTuple
 _MAX_BOXES = 1_000_000
 
 
-class Span(NamedTuple):
+class ByteRange(NamedTuple):
     """Where in the file the body of a box lies, in bytes."""
 
     start: int
     end: int
 
 
-def boxes(file: BinaryIO, within: Span) -> Iterator[tuple[bytes, Span]]:
+def boxes(file: BinaryIO, within: ByteRange) -> Iterator[tuple[bytes, ByteRange]]:
     """The type and body of each box. In a cut file, the last one ends beyond `within`."""
     position = within.start
     for _ in range(_MAX_BOXES):
@@ -32,11 +32,11 @@ def boxes(file: BinaryIO, within: Span) -> Iterator[tuple[bytes, Span]]:
             header_length = 16
         if length < header_length:
             return
-        yield kind, Span(position + header_length, position + length)
+        yield kind, ByteRange(position + header_length, position + length)
         position += length
 
 
-def find_boxes(file: BinaryIO, within: Span, kind: bytes, *inner_kinds: bytes) -> Iterator[Span]:
+def find_boxes(file: BinaryIO, within: ByteRange, kind: bytes, *inner_kinds: bytes) -> Iterator[ByteRange]:
     """The whole boxes at a path of types."""
     for box_kind, body in boxes(file, within):
         if box_kind != kind or body.end > within.end:
@@ -47,8 +47,8 @@ def find_boxes(file: BinaryIO, within: Span, kind: bytes, *inner_kinds: bytes) -
             yield body
 
 
-def read_box(file: BinaryIO, within: Span, length: int, *path: bytes) -> bytes:
+def read_box(file: BinaryIO, within: ByteRange, length: int, *path: bytes) -> bytes:
     """Up to `length` bytes of the first box at a path of types. Empty if there is none."""
-    body = next(find_boxes(file, within, *path), Span(0, 0))
+    body = next(find_boxes(file, within, *path), ByteRange(0, 0))
     file.seek(body.start)
     return file.read(min(body.end - body.start, length))

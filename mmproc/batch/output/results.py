@@ -44,7 +44,7 @@ _BATCH_ROWS = 4096
 _BATCH_BYTES = 32 * 2**20  # kept cells may be pictures, and an Arrow array of bytes ends at 2 GiB
 
 
-class Cell(NamedTuple):
+class _Value(NamedTuple):
     """A value in JSON's types. Any type that its input stated is the field `name` of the encoded `schema`."""
 
     value: Any
@@ -52,7 +52,7 @@ class Cell(NamedTuple):
     name: str = ""
 
 
-_EMPTY = Cell(None)
+_EMPTY = _Value(None)
 
 
 class _Column(NamedTuple):
@@ -137,8 +137,8 @@ class Results:
             arrays = [to_array([cells[field.name].value for cells in rows], field.type) for field in schema]
             yield import_arrow().record_batch(arrays, schema=schema)
 
-    def _batched(self) -> Iterator[list[dict[str, Cell]]]:
-        batch: list[dict[str, Cell]] = []
+    def _batched(self) -> Iterator[list[dict[str, _Value]]]:
+        batch: list[dict[str, _Value]] = []
         nbytes = 0
         for size, cells in self._rows_of_cells():
             if len(batch) == _BATCH_ROWS or nbytes > _BATCH_BYTES:
@@ -149,7 +149,7 @@ class Results:
         if batch:
             yield batch
 
-    def _rows_of_cells(self) -> Iterator[tuple[int, dict[str, Cell]]]:
+    def _rows_of_cells(self) -> Iterator[tuple[int, dict[str, _Value]]]:
         """Each with the length of its line."""
         with self._path.open("rb") as file:
             for _, offset in self._offsets.items():
@@ -161,21 +161,21 @@ class Results:
                 row = {name: cells.get(column, _EMPTY) for name, column in self._columns.items()}
                 yield file.tell() - offset, row
 
-    def _cells(self, record: Record) -> dict[_Column, Cell]:
-        cells = {_Column(_STANDARD, name): Cell(value) for name, value in _standard_values(record).items()}
+    def _cells(self, record: Record) -> dict[_Column, _Value]:
+        cells = {_Column(_STANDARD, name): _Value(value) for name, value in _standard_values(record).items()}
         cells |= _readout_cells(record.completion or {})
         kept_schema = record.fields.get("kept_schema")
         for name, value in record.fields.get("kept", {}).items():
-            cells[_Column(_KEPT, name)] = Cell(value, kept_schema, name)
+            cells[_Column(_KEPT, name)] = _Value(value, kept_schema, name)
         for name, value in _occasional_values(record).items():
-            cells[_Column(_OCCASIONAL, name)] = Cell(value)
+            cells[_Column(_OCCASIONAL, name)] = _Value(value)
         parsed = _first_choice(record).get("message", {}).get("parsed")
         if isinstance(parsed, dict) and not self._has_free_form_answers:
-            cells |= {_Column(_PARSED, name): Cell(value) for name, value in parsed.items()}
+            cells |= {_Column(_PARSED, name): _Value(value) for name, value in parsed.items()}
         elif parsed is not None:
-            cells[_Column(_PARSED, "parsed")] = Cell(parsed)
+            cells[_Column(_PARSED, "parsed")] = _Value(parsed)
         return cells | {
-            _Column(_PART, name): Cell(value) for name, value in _part_values(record.row.id).items()
+            _Column(_PART, name): _Value(value) for name, value in _part_values(record.row.id).items()
         }
 
 
@@ -183,17 +183,17 @@ def _first_choice(record: Record) -> Mapping[str, Any]:
     return (record.completion or {}).get("choices", [{}])[0]  # type: ignore[no-any-return]
 
 
-def _readout_cells(body: Mapping[str, Any]) -> dict[_Column, Cell]:
+def _readout_cells(body: Mapping[str, Any]) -> dict[_Column, _Value]:
     """A row's vector, which stays an array, or its labels."""
     if (vector := stored_vector(body)) is not None:
-        return {_VECTOR: Cell(vector)}
+        return {_VECTOR: _Value(vector)}
     if (scores := body.get("classification")) is None:
         return {}
     label, probabilities = scores["label"], scores["probabilities"]
     best = {"label": label, "probability": probabilities[label], "coverage": scores["coverage"]}
     groups = {_READOUT: best, _LABELS: probabilities}
     return {
-        _Column(group, name): Cell(value) for group, each in groups.items() for name, value in each.items()
+        _Column(group, name): _Value(value) for group, each in groups.items() for name, value in each.items()
     }
 
 
@@ -261,9 +261,9 @@ class ColumnType:
         self._is_mixed = False
         self._tried: set[Any] = set()  # the types in which this pass has tried values
 
-    def widen(self, cells: Sequence[Cell]) -> None:
+    def widen(self, cells: Sequence[_Value]) -> None:
         """Take in more cells."""
-        if self._is_mixed or all(cell == Cell(None) for cell in cells):
+        if self._is_mixed or all(cell == _Value(None) for cell in cells):
             return
         pa = import_arrow()
         stated = [decode_schema(cell.schema).get(cell.name) for cell in cells]

@@ -21,7 +21,7 @@ from typing import Any
 from urllib.parse import quote
 
 from mmproc.batch.output.records import Record, is_cut_short
-from mmproc.batch.report.pictures import Exhibit, Gallery, Picture
+from mmproc.batch.report.pictures import Exhibit, Gallery, Thumbnail
 from mmproc.processing.items.soundtracks import is_sound_left_out
 from mmproc.protocols.loops import find_loop
 
@@ -108,7 +108,7 @@ def _article(record: Record, doubts: Sequence[str], exhibit: Exhibit, folder: st
     return f"<article><h3>{heading}</h3><aside>{left}</aside><div>{right}</div></article>\n"
 
 
-def _figure(picture: Picture, folder: str) -> str:
+def _figure(picture: Thumbnail, folder: str) -> str:
     address = quote(f"{folder}/{picture.name}", errors="surrogateescape")
     width, height = picture.size
     image = f'<img loading="lazy" src="{address}" width="{width}" height="{height}" alt="">'

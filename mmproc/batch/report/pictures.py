@@ -53,7 +53,7 @@ _FILE_NAME = re.compile(r"[0-9a-f]{16}\.jpg")
 _DECODING = DecodeOptions(allow_damaged=True, fast_decode=True)
 
 
-class Picture(NamedTuple):
+class Thumbnail(NamedTuple):
     name: str
     """Of its file in the gallery's folder."""
     size: Size
@@ -63,7 +63,7 @@ class Picture(NamedTuple):
 class Exhibit(NamedTuple):
     """What is shown beside one row's result."""
 
-    pictures: Sequence[Picture] = ()
+    pictures: Sequence[Thumbnail] = ()
     question: str = ""
     remark: str = ""
     """What is not shown, and why."""
@@ -196,7 +196,7 @@ class _Painter:
             for part in media_parts(messages)
             if part.modality in ("image", "video") and part.source is not None
         ]
-        pictures: list[Picture] = []
+        pictures: list[Thumbnail] = []
         not_shown = 0
         for part in parts:
             if len(pictures) >= _MOST_PICTURES:
@@ -223,14 +223,14 @@ class _Painter:
             return choose_pages(part.pages, count_pages(source, _DECODING, self.options.limits))
         return [part.options.get("page") or 0]
 
-    def _page(self, source: Source, page: int, is_captioned: bool) -> Picture:
+    def _page(self, source: Source, page: int, is_captioned: bool) -> Thumbnail:
         image = open_image(source, _DECODING, self.options.limits, page, 600 if is_pdf(source) else None)
         picture = _picture(source, page, image.size, _PAGE_SIDE, f"Page {page + 1}" if is_captioned else "")
         if not (self.folder / picture.name).exists():
             self._save(image.decode(at_least=picture.size), picture)
         return picture
 
-    def _frames(self, source: Source, part: MediaPart) -> list[Picture]:
+    def _frames(self, source: Source, part: MediaPart) -> list[Thumbnail]:
         video = open_video(source, DecodeOptions(allow_damaged=True), self.options.limits)
         clip = Clip(video.times, video.fps, video.duration, video.constant_rate)
         clip = clip.between(part.options.get("start_time"), part.options.get("end_time"))
@@ -244,7 +244,7 @@ class _Painter:
                 self._save(pixels, picture)
         return pictures
 
-    def _save(self, pixels: Pixels, picture: Picture) -> None:
+    def _save(self, pixels: Pixels, picture: Thumbnail) -> None:
         """It gets its name only once it is whole, since a file of that name is never drawn again."""
         draft = self.folder / f".{os.getpid()}.mmproc-draft"
         with writing(self.folder):
@@ -254,8 +254,8 @@ class _Painter:
             draft.replace(self.folder / picture.name)
 
 
-def _picture(source: Source, index: int, size: Size, longest_side: int, caption: str) -> Picture:
+def _picture(source: Source, index: int, size: Size, longest_side: int, caption: str) -> Thumbnail:
     """For the page or frame at `index`."""
     scale = min(1, longest_side / max(size))
     width, height = (max(1, round(side * scale)) for side in size)
-    return Picture(f"{digest_of([source.digest(), index, width, height])}.jpg", (width, height), caption)
+    return Thumbnail(f"{digest_of([source.digest(), index, width, height])}.jpg", (width, height), caption)

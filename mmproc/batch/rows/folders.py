@@ -28,7 +28,7 @@ from mmproc.batch.rows.readers import Reader, embeds_media, numbered, shard_read
 from mmproc.batch.rows.row import RawRow
 from mmproc.batch.rows.row_options import RowOptions
 from mmproc.batch.rows.sources import RowSource
-from mmproc.batch.rows.tables.archives import Member, Samples, key_of, samples_table
+from mmproc.batch.rows.tables.archives import ArchivedFile, Samples, key_of, samples_table
 from mmproc.batch.rows.tables.rows import TableRows
 from mmproc.errors import BatchError, MMProcError, OptionError, SourceError, located
 from mmproc.limits import Limits
@@ -259,7 +259,7 @@ def _samples_reader(
     def samples() -> Samples:
         for key, group in itertools.groupby(used, key_of):
             members = [
-                Member(name, media.get(name), partial(read, name), folder.media_source(name))
+                ArchivedFile(name, media.get(name), partial(read, name), folder.media_source(name))
                 for name in group
             ]
             if any(member.kind for member in members):

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from blake3 import blake3
 
 from mmproc.batch.rows.kinds import kind_of_content, media_kind
-from mmproc.batch.rows.row import Page, RawRow, own_id
+from mmproc.batch.rows.row import PageOfDocument, RawRow, own_id
 from mmproc.batch.rows.row_options import RowOptions
 from mmproc.batch.scratch import DiskDict
 from mmproc.errors import MMProcError, OptionError
@@ -112,7 +112,7 @@ class Pager:
                 for index, row in zip(
                     indices, self._split(whole, file_id(raw, archived_names), indices), strict=True
                 ):
-                    yield row._replace(page=Page(raw, index + 1, document.is_pdf, is_table))
+                    yield row._replace(page=PageOfDocument(raw, index + 1, document.is_pdf, is_table))
         self.close()
         self._has_seen_all = True
         if self._unused:

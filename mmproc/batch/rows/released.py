@@ -17,7 +17,7 @@ from mmproc.batch.cells import to_json
 from mmproc.batch.rows.kinds import TEXT_EXTENSIONS, media_kind
 from mmproc.batch.rows.row import RawRow, Row, digest_of, own_id
 from mmproc.batch.rows.row_options import RowOptions
-from mmproc.batch.rows.tables.archives import Member, parsed_text
+from mmproc.batch.rows.tables.archives import ArchivedFile, parsed_text
 from mmproc.batch.rows.tables.rows import TableRows, as_text, id_in, media_field
 from mmproc.batch.rows.tables.table import TableRow
 from mmproc.batch.scratch import DiskDict
@@ -182,7 +182,7 @@ def _cells(rows: TableRows, row: TableRow) -> Mapping[str, Any]:
     """As they are stored. An archive's text was all taken for UTF-8, and its JSON's fields were cells."""
     if row.stored is None:
         return row.cells  # type: ignore[no-any-return]
-    files = {name: cell for name, cell in row.stored.items() if isinstance(cell, Member)}
+    files = {name: cell for name, cell in row.stored.items() if isinstance(cell, ArchivedFile)}
     cells = {name: None if name in files else cell for name, cell in row.stored.items()}
     for name in files.keys() & {*rows.columns.used, "json"}:
         with suppress(MMProcError):

@@ -56,12 +56,12 @@ class RawRow(NamedTuple):
     """The file that it was read from, if its relative paths start beside that."""
     table_row: tuple[Any, Any] | None = None
     """The `TableRows` and the `TableRow` that it was made of."""
-    page: Page | None = None
+    page: PageOfDocument | None = None
     duration: float | None = None
     """The seconds of the whole recording, if the row is a window of one."""
 
 
-class Page(NamedTuple):
+class PageOfDocument(NamedTuple):
     """Which page of a document a row stands for."""
 
     document: RawRow

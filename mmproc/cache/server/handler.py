@@ -32,7 +32,7 @@ _SMALL_FRAME_BYTES = 8192  # ZeroMQ packs these into shared buffers, which one k
 class Handler:
     """One request. `get_bytes` and `put_bytes` say how much it will move, before `answer` does it."""
 
-    def __init__(self, store: Store, message: list[zmq.Frame]) -> None:
+    def __init__(self, store: Tiers, message: list[zmq.Frame]) -> None:
         self._store = store
         self._envelope, header, self._frames = _split_message(message)
         self._id = 0
@@ -114,7 +114,7 @@ def _split_message(message: list[zmq.Frame]) -> tuple[list[zmq.Frame], zmq.Frame
     return message[:header_at], message[header_at], message[header_at + 1 :]
 
 
-class Store:
+class Tiers:
     """Writes go to both tiers. A read from disk brings the entry back into memory.
 
     Callers hold `lock`. The disk tier lets go of it while it moves a large entry.

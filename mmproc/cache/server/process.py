@@ -20,7 +20,7 @@ import zmq
 from mmproc.cache.endpoint import Endpoint, make_folders
 from mmproc.cache.protocol import LARGE_BYTES, new_socket
 from mmproc.cache.server.disk import open_disk
-from mmproc.cache.server.handler import Handler, Message, Store
+from mmproc.cache.server.handler import Handler, Message, Tiers
 from mmproc.errors import CacheError
 
 _DISK_THREADS = 16
@@ -35,12 +35,12 @@ def serve(
     with _stop_signals() as stop, _listening(endpoint) as socket:
         disk = open_disk(folder, max_disk_bytes) if folder else None
         on_ready()
-        _answer_until(stop, socket, Store(max_bytes, disk), _DISK_THREADS if disk else 0)
+        _answer_until(stop, socket, Tiers(max_bytes, disk), _DISK_THREADS if disk else 0)
         if disk:
             disk.close()  # before the socket goes, which is the sign for a successor to start
 
 
-def _answer_until(stop: int, socket: zmq.Socket[bytes], store: Store, threads: int) -> None:
+def _answer_until(stop: int, socket: zmq.Socket[bytes], store: Tiers, threads: int) -> None:
     woken, waker = sockets.socketpair()
     running: set[Future[Message]] = set()
 

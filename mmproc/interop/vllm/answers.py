@@ -38,7 +38,7 @@ _LACKING: Mapping[str, Any] = {
 
 
 @dataclass(frozen=True)
-class Question:
+class VllmRequest:
     """A request in vLLM's terms, with what it takes to read the answer."""
 
     params: Any
@@ -48,10 +48,10 @@ class Question:
     """Only its tokens."""
 
 
-class Reply:
+class VllmReply:
     """What vLLM has said to a question so far, read token by token."""
 
-    def __init__(self, question: Question, answers: list[tuple[TokenSequence, Transcript]]) -> None:
+    def __init__(self, question: VllmRequest, answers: list[tuple[TokenSequence, Transcript]]) -> None:
         self.result: GenerationResult | None = None
         """Set once every answer has ended. vLLM may not know that yet, as in a loop or a run of stop ids."""
         self._question = question
@@ -113,7 +113,7 @@ class Interpreter:
         self._max_model_len = vllm_config.model_config.max_model_len
         self._structured_outputs = vllm_config.structured_outputs_config
 
-    def question(self, token_ids: list[int], config: GenerationConfig, tokens_at_once: int) -> Question:
+    def question(self, token_ids: list[int], config: GenerationConfig, tokens_at_once: int) -> VllmRequest:
         """The request for a prompt of these tokens. The checkpoint's defaults go under `config`."""
         config = resolve(config, self._defaults)
         prompt = PromptTable(_as_text(token_ids), (), self._vocab_size)
@@ -122,9 +122,9 @@ class Interpreter:
         settings = RequestSettings(config, self._tokenizer, self._vocab_size, prompt.length, max_new_tokens)
         params = _sampling_params(settings, self._eos_ids, self._grammar(settings, prompt))
         params.stream_interval = tokens_at_once
-        return Question(params, settings, prompt)
+        return VllmRequest(params, settings, prompt)
 
-    def reply(self, question: Question) -> Reply:
+    def reply(self, question: VllmRequest) -> VllmReply:
         """An empty reply, to give the question's outputs to."""
         settings, answers = question.settings, []
         stops, skipped = settings.config.stop or (), self._vocabulary.skipped(settings)
@@ -132,7 +132,7 @@ class Interpreter:
             text = Detokenizer(self._vocabulary, stops, skipped, self._thought_end)
             sequence = TokenSequence(question.prompt, settings, text)
             answers.append((sequence, self._completions.transcript(sequence, index)))
-        return Reply(question, answers)
+        return VllmReply(question, answers)
 
     def _grammar(self, settings: RequestSettings, prompt: PromptTable) -> str | None:
         """The grammar that mmproc's engine would enforce, which vLLM runs with the same library."""

@@ -12,7 +12,7 @@ from mmproc.cores import available_cores
 from mmproc.errors import DecodeError, MissingDependencyError
 from mmproc.kernel.layout import Pixels, Size
 from mmproc.media.arrays import to_8_bits
-from mmproc.media.boxes import Span, boxes
+from mmproc.media.boxes import ByteRange, boxes
 from mmproc.media.decode_options import DecodeOptions
 from mmproc.media.geometry import turned, upright
 from mmproc.media.hdr import Hdr
@@ -66,7 +66,7 @@ def _header_bytes(file: BinaryIO, size: int) -> bytes:
     stream = file.read(_HEADER_BYTES)
     if not stream.startswith(_SIGNATURE):
         stream = b""
-        for kind, body in boxes(file, Span(0, size)):
+        for kind, body in boxes(file, ByteRange(0, size)):
             if kind in (b"jxlc", b"jxlp") and len(stream) < _HEADER_BYTES:
                 start = file.seek(body.start + 4 if kind == b"jxlp" else body.start)  # parts are numbered
                 stream += file.read(min(max(body.end - start, 0), _HEADER_BYTES))

@@ -14,7 +14,7 @@ from PIL import Image
 from mmproc.errors import DecodeError, LimitError, MissingDependencyError
 from mmproc.kernel.layout import Pixels, Size
 from mmproc.limits import Limits
-from mmproc.media.boxes import Span, boxes, find_boxes, read_box
+from mmproc.media.boxes import ByteRange, boxes, find_boxes, read_box
 from mmproc.media.decode_options import DecodeOptions
 from mmproc.media.failures import IMAGE_BYTES_PER_PIXEL, decoder_errors
 from mmproc.media.formats import HEAD_BYTES, identify, mismatch
@@ -173,11 +173,11 @@ def load_whole(image: Any) -> None:
 
 def _heif_properties(file: BinaryIO, size: int) -> _HeifProperties:
     """A file holds several items, such as tiles and a thumbnail, and each has some of its properties."""
-    meta = next(find_boxes(file, Span(0, size), b"meta"), Span(0, 0))
-    meta = Span(meta.start + 4, meta.end)  # behind its version and flags
+    meta = next(find_boxes(file, ByteRange(0, size), b"meta"), ByteRange(0, 0))
+    meta = ByteRange(meta.start + 4, meta.end)  # behind its version and flags
     main_item = int.from_bytes(read_box(file, meta, 8, b"pitm")[4:])
     numbers = _property_numbers(read_box(file, meta, _MAX_TABLE_BYTES, b"iprp", b"ipma"), main_item)
-    container = next(find_boxes(file, meta, b"iprp", b"ipco"), Span(0, 0))
+    container = next(find_boxes(file, meta, b"iprp", b"ipco"), ByteRange(0, 0))
     properties = []
     for number, (kind, body) in enumerate(islice(boxes(file, container), _MAX_PROPERTIES), 1):
         if number in numbers:

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmproc.kernel.layout import Size
-from mmproc.media.boxes import Span, boxes, find_boxes, read_box
+from mmproc.media.boxes import ByteRange, boxes, find_boxes, read_box
 from mmproc.media.geometry import Crop, clean_aperture, valid_crop
 
 _SEGMENT = 0x18538067  # ids of Matroska's elements; this one holds everything
@@ -53,7 +53,7 @@ def _read(file: BinaryIO, position: int, count: int) -> bytes:
 def _mp4(file: BinaryIO, size: int) -> bool:
     """The last box must be whole. An unknown box that overruns is a maker's trailer, and is forgiven."""
     last_kind, last_end = b"", 0
-    for kind, body in boxes(file, Span(0, size)):
+    for kind, body in boxes(file, ByteRange(0, size)):
         last_kind, last_end = kind, body.end
     if last_kind == b"moof":  # a fragment's index, with no data behind it
         return True
@@ -157,16 +157,16 @@ _CHECKS: dict[str, Callable[[BinaryIO, int], bool]] = {
 
 def mp4_crop(file: BinaryIO, file_size: int, track_id: int, size: Size) -> Crop | None:
     """The crop of a track whose frames decode to `size`. It is among the boxes of the codec's settings."""
-    track = _find_track(file, file_size, track_id) or Span(0, 0)
-    table = next(find_boxes(file, track, *_SAMPLE_TABLES, b"stsd"), Span(0, 0))
-    _, settings = next(boxes(file, Span(table.start + 8, table.end)), (b"", Span(0, 0)))
-    inner_boxes = Span(settings.start + _FIXED_SETTINGS_BYTES, min(settings.end, table.end))
+    track = _find_track(file, file_size, track_id) or ByteRange(0, 0)
+    table = next(find_boxes(file, track, *_SAMPLE_TABLES, b"stsd"), ByteRange(0, 0))
+    _, settings = next(boxes(file, ByteRange(table.start + 8, table.end)), (b"", ByteRange(0, 0)))
+    inner_boxes = ByteRange(settings.start + _FIXED_SETTINGS_BYTES, min(settings.end, table.end))
     return clean_aperture(read_box(file, inner_boxes, 32, b"clap"), size)
 
 
 def has_bad_track_id(file: BinaryIO, size: int) -> bool:
     """Whether a fragmented file has a negative id, on which FFmpeg spins for seconds, deaf to timeouts."""
-    movie = next(find_boxes(file, Span(0, size), b"moov"), Span(0, 0))
+    movie = next(find_boxes(file, ByteRange(0, size), b"moov"), ByteRange(0, 0))
     fragmented = any(find_boxes(file, movie, b"mvex"))
     return fragmented and any(_track_id(file, track) < 0 for track in find_boxes(file, movie, b"trak"))
 
@@ -190,12 +190,12 @@ def display_delays(file: BinaryIO, size: int, track_id: int, count: int) -> NDAr
     return np.repeat(entries["delay"].astype(np.int64), repeats)
 
 
-def _find_track(file: BinaryIO, size: int, track_id: int) -> Span | None:
-    tracks = find_boxes(file, Span(0, size), b"moov", b"trak")
+def _find_track(file: BinaryIO, size: int, track_id: int) -> ByteRange | None:
+    tracks = find_boxes(file, ByteRange(0, size), b"moov", b"trak")
     return next((track for track in tracks if _track_id(file, track) == track_id), None)
 
 
-def _track_id(file: BinaryIO, track: Span) -> int:
+def _track_id(file: BinaryIO, track: ByteRange) -> int:
     header = read_box(file, track, 24, b"tkhd")
     has_long_times = header.startswith(b"\1")  # version 1
     return int.from_bytes(header[20:24] if has_long_times else header[12:16], signed=True)
@@ -203,7 +203,7 @@ def _track_id(file: BinaryIO, track: Span) -> int:
 
 def matroska_crop(file: BinaryIO, file_size: int, track_number: int, size: Size) -> Crop | None:
     """The crop of a track, counted from 0, whose frames decode to `size`."""
-    tracks = _child(file, _child(file, Span(0, file_size), _SEGMENT), _TRACKS)
+    tracks = _child(file, _child(file, ByteRange(0, file_size), _SEGMENT), _TRACKS)
     video = _child(file, _child(file, tracks, _TRACK_ENTRY, track_number), _VIDEO)
     values = {}
     for kind, body in islice(_children(file, video), _MAX_CHILDREN):
@@ -217,7 +217,7 @@ def matroska_crop(file: BinaryIO, file_size: int, track_number: int, size: Size)
 
 def has_cues(file: BinaryIO, file_size: int) -> bool:
     """Whether a Matroska file has an index that FFmpeg finds. A live recording has none."""
-    segment = _child(file, Span(0, file_size), _SEGMENT)
+    segment = _child(file, ByteRange(0, file_size), _SEGMENT)
     contents = _child(file, segment, _SEEK_HEAD)
     return _CUES.to_bytes(4) in _read(file, contents.start, min(contents.end - contents.start, 4096))
 
@@ -245,14 +245,14 @@ def _read_element(file: BinaryIO, position: int) -> _Element | None:
     return _Element(int.from_bytes(head[:id_width]), start, None if length == all_ones else length)
 
 
-def _children(file: BinaryIO, parent: Span) -> Iterator[tuple[int, Span]]:
+def _children(file: BinaryIO, parent: ByteRange) -> Iterator[tuple[int, ByteRange]]:
     position = parent.start
     while position < parent.end and (element := _read_element(file, position)):
         position = parent.end if element.length is None else min(element.start + element.length, parent.end)
-        yield element.id, Span(element.start, position)
+        yield element.id, ByteRange(element.start, position)
 
 
-def _child(file: BinaryIO, parent: Span, wanted: int, number: int = 0) -> Span:
+def _child(file: BinaryIO, parent: ByteRange, wanted: int, number: int = 0) -> ByteRange:
     """The body of a child with this id, counted from 0. Empty if there is none."""
     bodies = (body for kind, body in islice(_children(file, parent), _MAX_CHILDREN) if kind == wanted)
-    return next(islice(bodies, number, None), Span(0, 0))
+    return next(islice(bodies, number, None), ByteRange(0, 0))

@@ -41,7 +41,7 @@ _SAMPLE_BYTES_IN_MEMORY = 32 * 2**20
 _ROW_ERRORS = (MediaError, LimitError, RequestError)
 
 
-class Member(NamedTuple):
+class ArchivedFile(NamedTuple):
     """One file of a sample. It can be read until the next sample is taken."""
 
     name: str
@@ -64,7 +64,7 @@ class Member(NamedTuple):
         return self.column.rpartition(".")[2]
 
 
-Samples = Iterator[tuple[str, list[Member]]]
+Samples = Iterator[tuple[str, list[ArchivedFile]]]
 
 
 def key_of(name: str) -> str:
@@ -122,16 +122,18 @@ def samples_table(
 class _Sample:
     """Makes rows of a sample's files. It reads only its `.json`, and the files of the `wanted` columns."""
 
-    def __init__(self, key: str, members: list[Member], wanted: Sequence[str], in_template: set[str]) -> None:
+    def __init__(
+        self, key: str, members: list[ArchivedFile], wanted: Sequence[str], in_template: set[str]
+    ) -> None:
         self._key = key
         self._wanted = wanted
         self._in_template = in_template
         self._by_column = {member.column: member for member in members}
-        self._by_stem: dict[str, dict[str, Member]] = {}
+        self._by_stem: dict[str, dict[str, ArchivedFile]] = {}
         for member in members:
             self._by_stem.setdefault(member.stem, {})[member.extension] = member
 
-    def row(self, line: int, row_id: str, media: Member | None) -> TableRow:
+    def row(self, line: int, row_id: str, media: ArchivedFile | None) -> TableRow:
         """Beside `img.v1.png`, the column `txt` is `img.v1.txt`, or else the sample's `img.txt`."""
         files = self._by_column | (self._by_stem[media.stem] if media else {})
         cells: dict[str, Any] = {_KEY: self._key} | dict.fromkeys(files)
@@ -147,7 +149,7 @@ class _Sample:
             failure = Failure.of(error)
         return TableRow(line, cells, failure, row_id, stored=stored)
 
-    def _cells(self, files: Mapping[str, Member], given: dict[str, Any]) -> dict[str, Any]:
+    def _cells(self, files: Mapping[str, ArchivedFile], given: dict[str, Any]) -> dict[str, Any]:
         """A column for each file's ending, each field of the `.json` file, and the folder's name."""
         cells = given | {name: self._decoded(files[name]) for name in self._wanted if name in files}
         if "json" in files and (not self._wanted or set(self._wanted) - {*cells, _MEDIA, "video"}):
@@ -160,7 +162,7 @@ class _Sample:
             cells.setdefault("label", label)
         return cells
 
-    def _decoded(self, member: Member) -> Any:
+    def _decoded(self, member: ArchivedFile) -> Any:
         if member.source and member.kind in MEDIA_FILES:
             return member.source
         content = member.read()
@@ -175,14 +177,14 @@ class _Sample:
         return parsed_text(member, text)
 
 
-def parsed_text(member: Member, text: str) -> Any:
+def parsed_text(member: ArchivedFile, text: str) -> Any:
     if member.extension in ("cls", "json"):
         with suppress(ValueError, RecursionError):
             return json.loads(text)
     return text
 
 
-def _member(name: str, size: int, read: Callable[[int], bytes], limits: Limits) -> Member:
+def _member(name: str, size: int, read: Callable[[int], bytes], limits: Limits) -> ArchivedFile:
     """`read` takes a count of bytes from the file's start."""
 
     def read_whole() -> bytes:
@@ -195,7 +197,7 @@ def _member(name: str, size: int, read: Callable[[int], bytes], limits: Limits) 
             kind = kind_of_content(read(min(size, HEAD_BYTES))) or kind
         except MediaError:  # it may be a picture, so it gets a row to fail
             kind = "image"
-    return Member(name, kind, read_whole)
+    return ArchivedFile(name, kind, read_whole)
 
 
 class _CheckedHeader(tarfile.TarInfo):
@@ -256,7 +258,7 @@ def _check_end(archive: tarfile.TarFile) -> None:
 
 def _copy_member(
     archive: tarfile.TarFile, info: tarfile.TarInfo, copies: IO[bytes], limits: Limits
-) -> Member:
+) -> ArchivedFile:
     start = copies.seek(0, 2)
     if info.isfile() and (content := archive.extractfile(info)):
         if info.size > limits.max_image_bytes:

@@ -13,7 +13,7 @@ from mmproc import checks
 from mmproc.batch.rows.files import LONGEST_ROW, TOO_LONG, InputFile, misencoding, numbered_lines, open_text
 from mmproc.batch.rows.kinds import media_kind
 from mmproc.batch.rows.row_options import RowOptions
-from mmproc.batch.rows.tables.sheets import Grid, Header, column_names, filled_rows, find_header
+from mmproc.batch.rows.tables.sheets import Grid, HeaderRow, column_names, filled_rows, find_header
 from mmproc.batch.rows.tables.table import SAMPLE_ROWS, Table, TableRow
 from mmproc.errors import BatchError
 from mmproc.protocols.openai.responses import Failure
@@ -75,7 +75,7 @@ def csv_table(file: InputFile, options: RowOptions) -> Table:
     return Table(names, sample, read)
 
 
-def _find_layout(file: InputFile, wanted: Sequence[str], is_quoted: bool) -> tuple[str, Header]:
+def _find_layout(file: InputFile, wanted: Sequence[str], is_quoted: bool) -> tuple[str, HeaderRow]:
     with open_text(file) as text:
         head = [line.lstrip("\ufeff") for line in io.StringIO(text.read(_HEAD_CHARACTERS))]
 
@@ -92,7 +92,7 @@ def _find_layout(file: InputFile, wanted: Sequence[str], is_quoted: bool) -> tup
     return max(headers, key=lambda found: (found[1].known_names, found[1].width))
 
 
-def _is_unquoted(file: InputFile, header: Header) -> bool:
+def _is_unquoted(file: InputFile, header: HeaderRow) -> bool:
     """Whether a TSV breaks CSV's rules for quotes, and has a whole row on each line without them."""
     try:
         for _ in _records(file, "\t", is_quoted=True):

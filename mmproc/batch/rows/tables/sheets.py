@@ -17,7 +17,7 @@ Grid = Iterable[tuple[int, Sequence[Any]]]
 """Each row's line, and its cells."""
 
 
-class Header(NamedTuple):
+class HeaderRow(NamedTuple):
     """The row that names the columns."""
 
     known_names: int
@@ -27,7 +27,7 @@ class Header(NamedTuple):
     cells: Sequence[Any]
 
 
-def find_header(grid: Grid, wanted: Sequence[str]) -> Header | None:
+def find_header(grid: Grid, wanted: Sequence[str]) -> HeaderRow | None:
     """Of the rows with the most known names, the first of the widest. None in an empty grid.
 
     A row that lies under one with a path in it is data, whatever it says.
@@ -39,13 +39,13 @@ def find_header(grid: Grid, wanted: Sequence[str]) -> Header | None:
     for line, cells in above_data or rows:
         names = [cell for cell in cells if cell is not None]
         known = sum(plain_name(name) in plain_wanted or is_familiar(name) for name in names)
-        headers.append(Header(known, len(names), line, cells))
+        headers.append(HeaderRow(known, len(names), line, cells))
     if not above_data and not any(header.known_names for header in headers):
         return headers[0] if headers else None
     return max(headers, key=lambda header: (header.known_names, header.width))
 
 
-def column_names(header: Header, label: str) -> list[str]:
+def column_names(header: HeaderRow, label: str) -> list[str]:
     """A column with no name has the empty one. Refuses a header that is plainly the first row of data."""
     if not header.known_names and any(map(media_kind, header.cells)):
         raise BatchError(f"{label} has no header: add a first row that names the columns, such as 'image'")

@@ -50,7 +50,7 @@ class TableRow(NamedTuple):
     media: Mapping[str, Any] | None = None
     """What cells stand for in a column of media: a link's target, or a picture that lies on the cell."""
     stored: Mapping[str, Any] | None = None
-    """Its cells as the file holds them, if those may differ: a label's number, or an archive's `Member`."""
+    """Its cells as the file holds them, if those may differ: a label's number, or an `ArchivedFile`."""
 
 
 @dataclass(frozen=True)

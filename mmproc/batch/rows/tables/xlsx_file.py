@@ -13,11 +13,11 @@ from mmproc.batch.rows.files import InputFile
 from mmproc.batch.rows.kinds import media_kind
 from mmproc.batch.rows.row import ID_FIELDS
 from mmproc.batch.rows.row_options import RowOptions
-from mmproc.batch.rows.tables.sheets import Header, filled_rows, find_header
+from mmproc.batch.rows.tables.sheets import HeaderRow, filled_rows, find_header
 from mmproc.batch.rows.tables.table import SAMPLE_ROWS, Table, TableRow, is_familiar, plain_name
 from mmproc.batch.rows.tables.xlsx_sheet import (
     PICTURE_IN_CELL,
-    Sheet,
+    Worksheet,
     cell_name,
     read_layout,
     stored_grid,
@@ -86,7 +86,7 @@ def _check_archive(archive: ZipFile, label: str) -> None:
         raise BatchError(f"{label} is a Strict Open XML workbook; save it as an 'Excel Workbook (.xlsx)'")
 
 
-def _choose_sheets(workbook: Any, archive: ZipFile, options: RowOptions, label: str) -> list[Sheet]:
+def _choose_sheets(workbook: Any, archive: ZipFile, options: RowOptions, label: str) -> list[Worksheet]:
     """The sheet with the likeliest header, and then each other that has rows for a job."""
     worksheets = _offered_sheets(workbook, options, label)
     headers = {
@@ -118,7 +118,7 @@ def _choose_sheets(workbook: Any, archive: ZipFile, options: RowOptions, label: 
                 f"{label}: the sheets {first.title!r} and {worksheet.title!r} have different columns; "
                 "choose one with --sheet"
             )
-    sheets = [Sheet(each.title, headers[each], layouts[each], label) for each in chosen]
+    sheets = [Worksheet(each.title, headers[each], layouts[each], label) for each in chosen]
     spellings = {plain_name(name): name for name in sheets[0].names}
     for sheet in sheets[1:]:
         sheet.names = [spellings.get(plain_name(name), name) for name in sheet.names]
@@ -137,16 +137,16 @@ def _offered_sheets(workbook: Any, options: RowOptions, label: str) -> list[Any]
     return named
 
 
-def _plain_names(header: Header) -> set[str]:
+def _plain_names(header: HeaderRow) -> set[str]:
     return {plain_name(cell) for cell in header.cells if cell is not None}
 
 
-def _names_a_role(header: Header) -> bool:
+def _names_a_role(header: HeaderRow) -> bool:
     """Whether it has a column for media or a question. A sheet to look things up in may have ids."""
     return any(map(is_familiar, _plain_names(header) - set(ID_FIELDS)))
 
 
-def _check_sheet(sheet: Sheet, options: RowOptions) -> None:
+def _check_sheet(sheet: Worksheet, options: RowOptions) -> None:
     """Refuse what would leave rows or pictures out, or take them in, without the user's knowing."""
     hidden = [line for line in sheet.layout.hidden_rows if line > sheet.header.line]
     if hidden and options.hidden is None:

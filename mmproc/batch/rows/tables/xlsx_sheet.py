@@ -19,7 +19,7 @@ from zipfile import ZipFile
 
 from mmproc.batch.rows.kinds import media_kind
 from mmproc.batch.rows.tables.number_formats import shown_text
-from mmproc.batch.rows.tables.sheets import Grid, Header, cleaned, column_names
+from mmproc.batch.rows.tables.sheets import Grid, HeaderRow, cleaned, column_names
 from mmproc.batch.rows.tables.table import TableRow
 from mmproc.errors import BatchError
 from mmproc.protocols.openai.responses import Failure
@@ -40,7 +40,7 @@ _TERM = re.compile(r'\s*(?:"((?:[^"]|"")*)"|\$?([A-Z]{1,3})\$?(\d+))\s*([&,)])')
 _ON_WINDOWS = re.compile(r"(file:/*)?([a-zA-Z]:[\\/].*|\\\\.*)")
 
 
-class Picture(NamedTuple):
+class PlacedPicture(NamedTuple):
     """One that is placed over the cells."""
 
     part: str
@@ -61,7 +61,7 @@ class Layout:
     link_formulas: dict[Position, str] = field(default_factory=dict)
     unsaved: set[Position] = field(default_factory=set)
     """Formulas that no spreadsheet program has worked out."""
-    pictures: dict[Position, list[Picture]] = field(default_factory=dict)
+    pictures: dict[Position, list[PlacedPicture]] = field(default_factory=dict)
     """By the cell under their top left corner."""
     pictures_in_cells: set[Position] = field(default_factory=set)
 
@@ -142,7 +142,9 @@ def _note_cells(
             layout.unsaved.add(position)
 
 
-def _pictures(archive: ZipFile, part: str, heights: dict[int, float]) -> Iterator[tuple[Position, Picture]]:
+def _pictures(
+    archive: ZipFile, part: str, heights: dict[int, float]
+) -> Iterator[tuple[Position, PlacedPicture]]:
     """`heights` are the rows' in points, with the default under 0."""
     targets = _relations(archive, part)
     for anchor in fromstring(archive.read(part)):
@@ -154,7 +156,7 @@ def _pictures(archive: ZipFile, part: str, heights: dict[int, float]) -> Iterato
         is_astride = anchor.find(".//{*}from") is None or (2 * offset > height and last_line > line)
         for image in anchor.iterfind(".//{*}blip"):
             target = targets.get(image.get(f"{_RELATION}embed") or image.get(f"{_RELATION}link", ""), "")
-            yield (line + 1, column + 1), Picture(target, is_astride)
+            yield (line + 1, column + 1), PlacedPicture(target, is_astride)
 
 
 def _relations(archive: ZipFile, part: str) -> dict[str, str]:
@@ -191,10 +193,10 @@ def stored_grid(worksheet: Any) -> Grid:
         yield line, [_stored_value(cell) for cell in cells]
 
 
-class Sheet:
+class Worksheet:
     """The table under `header`. It keeps no open file."""
 
-    def __init__(self, title: str, header: Header, layout: Layout, label: str) -> None:
+    def __init__(self, title: str, header: HeaderRow, layout: Layout, label: str) -> None:
         self.title = title
         self.label = f"{label}, sheet {title!r}"
         self.header = header
