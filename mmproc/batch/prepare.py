@@ -78,15 +78,15 @@ class Preparer:
         request = parse_row(row, with_completion=self._purpose == "preprocess")
         if self._purpose == "count":
             return self.prepare(self._with_recording_kept(row, request))
-        provenance = self.files_of(request.messages)
-        prepared = self.prepare(self._with_recording_kept(row, request))
+        provenance, messages = self.files_of(request.messages)
+        prepared = self.prepare(self._with_recording_kept(row, replace(request, messages=messages)))
         provenance |= self.document_of(row)
         return prepared._replace(as_function_call=request.as_function_call, provenance=provenance)
 
-    def files_of(self, messages: Any) -> dict[str, Any]:
-        """For a provenance. Call it before they are decoded, so that a change meanwhile shows later."""
-        files = describe_files(messages, self.media_policy, self.options.limits)
-        return {"files": files} if files else {}
+    def files_of(self, messages: Any) -> tuple[dict[str, Any], Any]:
+        """A provenance, and the messages to prepare. Call it before decoding, so that any change shows."""
+        files, messages = describe_files(messages, self.media_policy, self.options.limits)
+        return {"files": files} if files else {}, messages
 
     def document_of(self, row: Mapping[str, Any]) -> dict[str, Any]:
         """For the provenance of a row that stands for some of a document's pages."""

@@ -87,7 +87,7 @@ class _TurnTaker:
             raise RequestError(f"a row must be an object, got {type(row).__name__}")
         row = self._preparer.with_document_downloaded(row)
         state, answers = row.pop(_EARLIER, (None, ()))
-        provenance = self._preparer.files_of([row]) if state is None else {}
+        provenance = self._preparer.files_of([row])[0] if state is None else {}
         ending = self._program.turn(self._preparer, row, state, answers)
         if isinstance(ending, Failure):
             return ending

@@ -5,12 +5,12 @@ from __future__ import annotations
 import errno
 import re
 import struct
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import nullcontext
+from typing import NoReturn
 
 import numpy as np
 
-from mmproc.errors import DecodeError, LimitError, MissingDependencyError, MMProcError
+from mmproc.errors import DecodeError, LimitError, MissingDependencyError, MMProcError, located
 
 IMAGE_BYTES_PER_PIXEL = 16
 VIDEO_BYTES_PER_PIXEL = 128
@@ -45,25 +45,36 @@ def is_lack_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or has_the_code or _MEMORY_WORDS.search(str(error)) is not None
 
 
-@contextmanager
-def decoder_errors(working_bytes: int = 0) -> Iterator[None]:
-    """Turn whatever a decoder raises into a refusal.
+class decoder_errors:
+    """Turns whatever a decoder raises in its `with` block into a refusal, which may name the file.
 
     Some decoders report a failed allocation as bad data. So the file is blamed only if `working_bytes`,
     about the most that decoding it takes, can be had.
     """
-    try:
-        yield
-    except Exception as error:  # on damaged bytes, decoders raise almost every type
-        if isinstance(error, MMProcError) and not isinstance(error, DecodeError):
-            raise
-        if is_lack_of_memory(error) or not _can_allocate(working_bytes):
-            raise LimitError(_NO_MEMORY) from error
-        if isinstance(error, DecodeError):
-            raise
-        if isinstance(error, ImportError):
-            raise MissingDependencyError(f"a package that reads it cannot be imported ({error})") from error
-        raise DecodeError(f"the file is truncated, damaged or unsupported{_detail(error)}") from error
+
+    def __init__(self, working_bytes: int = 0, name: str | None = None) -> None:
+        self._working_bytes = working_bytes
+        self._name = name
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
+        if isinstance(error, Exception):  # on damaged bytes, decoders raise almost every type
+            with nullcontext() if self._name is None else located(self._name):
+                _refuse(error, self._working_bytes)
+
+
+def _refuse(error: Exception, working_bytes: int) -> NoReturn:
+    if isinstance(error, MMProcError) and not isinstance(error, DecodeError):
+        raise error
+    if is_lack_of_memory(error) or not _can_allocate(working_bytes):
+        raise LimitError(_NO_MEMORY) from error
+    if isinstance(error, DecodeError):
+        raise error
+    if isinstance(error, ImportError):
+        raise MissingDependencyError(f"a package that reads it cannot be imported ({error})") from error
+    raise DecodeError(f"the file is truncated, damaged or unsupported{_detail(error)}") from error
 
 
 def _can_allocate(size: int) -> bool:

@@ -15,13 +15,14 @@ from blake3 import blake3
 from mmproc.batch.rows.kinds import replace_sources
 from mmproc.errors import BatchError, MMProcError
 from mmproc.limits import Limits
-from mmproc.media import DecodeOptions, MediaPolicy, count_pages, is_pdf, is_remote, open_source
-from mmproc.media.sources.files import CHUNK_BYTES, FileSource
+from mmproc.media import DecodeOptions, MediaPolicy, Source, count_pages, is_pdf, is_remote, open_source
+from mmproc.media.sources.files import CHUNK_BYTES, FileSource, in_memory_if_small
 from mmproc.media.sources.urls import DATA_URL
 
 # Two writes within one tick of a file system's clock get the same time. In nanoseconds:
 _FINE_TICK = 20 * 10**6  # twice the 10 ms of a kernel at 100 Hz
 _COARSE_TICK = 2 * 10**9  # where times are whole seconds; FAT's are even ones
+_DIGEST_DIGITS = 16
 
 PAGE_ID = re.compile(r"(?P<file>.*)#page=(?P<number>[0-9]{1,6})", re.DOTALL)
 WINDOW_ID = re.compile(
@@ -29,26 +30,34 @@ WINDOW_ID = re.compile(
 )
 
 
-def describe_files(messages: Any, policy: MediaPolicy, limits: Limits) -> list[dict[str, Any]]:
-    """The `files` of a conversation. One that cannot be read is left for the processor to refuse."""
-    named: list[str] = []
-    replace_sources({"messages": messages}, named.append)
-    files = []
-    for name in dict.fromkeys(named):
-        if is_remote(name) or DATA_URL.match(name):
-            continue
-        with suppress(MMProcError, OSError), open_source(name, policy, limits) as source:
-            if isinstance(source, FileSource):
-                files.append(_describe_file(name, source.path, policy))
-    return files
+def describe_files(messages: Any, policy: MediaPolicy, limits: Limits) -> tuple[list[dict[str, Any]], Any]:
+    """The `files` of a conversation, and its messages with each small picture's content in place of its name.
+
+    That spares the processor a second reading and hash. A file that cannot be read is left for it to refuse.
+    """
+    files: dict[str, dict[str, Any]] = {}
+    in_memory: dict[str, Source] = {}
+
+    def describe(name: str) -> Source | str:
+        if name not in files and not is_remote(name) and not DATA_URL.match(name):
+            with suppress(MMProcError, OSError), open_source(name, policy, limits) as source:
+                if isinstance(source, FileSource):
+                    files[name], content = _describe_file(name, source, policy)
+                    if content is not source:
+                        in_memory[name] = content
+        return in_memory.get(name, name)
+
+    messages = replace_sources(messages, describe, "messages", depth=1)
+    return list(files.values()), messages
 
 
-def _describe_file(name: str, path: str, policy: MediaPolicy) -> dict[str, Any]:
+def _describe_file(name: str, file: FileSource, policy: MediaPolicy) -> tuple[dict[str, Any], Source]:
     is_plain_path = os.path.exists(os.path.join(policy.base_dir or "", name))  # not a file: URL, nor under ~
-    status = os.stat(path)
-    stat = settled_stat(status)
-    digest = _file_digest(path, stat)
-    return {"path": name if is_plain_path else path, "size": status.st_size, "digest": digest, "stat": stat}
+    stat = settled_stat(os.stat(file.path))
+    content = in_memory_if_small(file)
+    digest = _file_digest(file.path, stat) if content is file else content.digest().hex()[:_DIGEST_DIGITS]
+    path = name if is_plain_path else file.path
+    return {"path": path, "size": file.size, "digest": digest, "stat": stat}, content
 
 
 def describe_document(document: Any, policy: MediaPolicy, limits: Limits) -> dict[str, Any]:
@@ -91,4 +100,4 @@ def _hash(path: str | Path) -> str:
     with open(path, "rb", buffering=0) as file:
         while chunk := file.read(CHUNK_BYTES):
             hasher.update(chunk)
-    return hasher.hexdigest()[:16]
+    return hasher.hexdigest()[:_DIGEST_DIGITS]

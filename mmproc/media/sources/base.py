@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import io
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Hashable, Sequence
 from typing import Any, BinaryIO, Self
 
 import numpy as np
 from blake3 import blake3
 from numpy.typing import NDArray
 
-from mmproc.errors import located
 from mmproc.media.failures import decoder_errors
 from mmproc.media.formats import HEAD_BYTES, identify
 
@@ -39,11 +37,9 @@ class Source(ABC):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    @contextmanager
-    def reading(self, working_bytes: int = 0) -> Iterator[None]:
-        """Turn whatever a decoder raises into a refusal that names this source. See `decoder_errors`."""
-        with located(self.name), decoder_errors(working_bytes):
-            yield
+    def reading(self, working_bytes: int = 0) -> decoder_errors:
+        """A `with` block that turns whatever a decoder raises into a refusal that names this source."""
+        return decoder_errors(working_bytes, self.name)
 
 
 class Encoded(Source):

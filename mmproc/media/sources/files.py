@@ -9,7 +9,6 @@ import stat
 import time
 import weakref
 from collections.abc import Hashable, Iterable, Iterator
-from contextlib import contextmanager
 from itertools import chain
 from typing import Any, BinaryIO
 
@@ -43,8 +42,7 @@ class FileSource(Encoded):
         self.name = name
         self.path = os.path.abspath(path)
         self._digest: bytes | None = None
-        with _file_errors():
-            status = os.stat(self.path)
+        status = self._stat()
         if not stat.S_ISREG(status.st_mode):  # a pipe or a device may never end
             raise SourceError("it is a folder" if stat.S_ISDIR(status.st_mode) else "not a regular file")
         self.size = status.st_size
@@ -59,16 +57,18 @@ class FileSource(Encoded):
         return self._reliable_ctime is not None
 
     def open(self) -> BinaryIO:
-        with _file_errors():
+        try:
             file = open(self.path, "rb")  # noqa: SIM115
+        except OSError as error:
+            raise _unreadable(error) from None
         if _version(os.fstat(file.fileno())) != self._version:
             file.close()
             raise SourceError(_CHANGED)
         return file
 
     def read(self) -> bytes:
-        with self.open() as file, _file_errors():
-            data = file.read(self.size)
+        with self.open() as file:
+            data = _read(file, self.size)
             status = os.fstat(file.fileno())
         if _version(status) != self._version:
             raise SourceError(_CHANGED)
@@ -78,9 +78,8 @@ class FileSource(Encoded):
         return data
 
     def check_unchanged(self) -> None:
-        with _file_errors():
-            if _version(os.stat(self.path)) != self._version:
-                raise SourceError(_CHANGED)
+        if _version(self._stat()) != self._version:
+            raise SourceError(_CHANGED)
 
     def identity(self) -> Hashable:
         if self._reliable_ctime is None:
@@ -100,11 +99,17 @@ class FileSource(Encoded):
     def _hash(self) -> bytes:
         if self._digest is None:
             hasher = blake3()
-            with self.open() as file, _file_errors():
-                while chunk := file.read(CHUNK_BYTES):
+            with self.open() as file:
+                while chunk := _read(file, CHUNK_BYTES):
                     hasher.update(chunk)
             self._digest = hasher.digest()
         return self._digest
+
+    def _stat(self) -> os.stat_result:
+        try:
+            return os.stat(self.path)
+        except OSError as error:
+            raise _unreadable(error) from None
 
 
 def lasting_identity(source: Encoded) -> Hashable | None:
@@ -120,14 +125,16 @@ def _version(status: os.stat_result) -> tuple[int, ...]:
     return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
 
 
-@contextmanager
-def _file_errors() -> Iterator[None]:
+def _read(file: BinaryIO, size: int) -> bytes:
     try:
-        yield
+        return file.read(size)
     except OSError as error:
-        error.filename = None  # may be a data URL that lost its prefix
-        cause = "file not found" if isinstance(error, FileNotFoundError) else error.strerror
-        raise SourceError(cause) from None
+        raise _unreadable(error) from None
+
+
+def _unreadable(error: OSError) -> SourceError:
+    error.filename = None  # may be a data URL that lost its prefix
+    return SourceError("file not found" if isinstance(error, FileNotFoundError) else error.strerror)
 
 
 def in_memory_if_small(source: Source) -> Source:
