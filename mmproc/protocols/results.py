@@ -43,6 +43,8 @@ class Completion:
     """From beam search: the summed log-probability over length ** length_penalty."""
     content_logprobs: list[TokenLogprob] | None = None
     """Those of `logprobs` whose bytes join to `content`. A token that is partly in it is cut to that part."""
+    reasoning_tokens: int = 0
+    """How many of `token_ids` it took to write `reasoning`, up to its last character."""
 
 
 @dataclass(frozen=True)

@@ -136,7 +136,7 @@ class ResponseWriter:
             "input_tokens": usage.prompt_tokens,
             "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
             "output_tokens": usage.completion_tokens,
-            "output_tokens_details": {"reasoning_tokens": 0},  # required, though they are not counted apart
+            "output_tokens_details": {"reasoning_tokens": result.reasoning_tokens},
             "total_tokens": usage.total_tokens,
         }
         yield self._event(status, response=self.response)

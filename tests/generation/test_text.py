@@ -121,6 +121,7 @@ def test_a_thought_that_the_model_opens_with_tags_of_several_tokens(monkeypatch)
     script(engine, monkeypatch, "[[123456789")
     result = answer(engine, chat("?"), reasoning_max_tokens=3)
     assert (result.text, result.reasoning, result.content) == ("[[123]]6789", "123", "6789")
+    assert engine.processor.tokenizer.decode(result.token_ids[: result.reasoning_tokens]) == "[[123"
 
 
 def test_a_short_thought_is_left_alone_and_tool_calls_are_found(monkeypatch):

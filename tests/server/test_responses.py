@@ -65,6 +65,7 @@ def test_a_streams_events_are_openais_and_add_up_to_the_whole_answer(server, bod
         TypeAdapter(ResponseStreamEvent).validate_python(event.to_dict())
     assert [event.sequence_number for event in events] == list(range(len(events)))
     assert [item.type for item in whole.output] == types
+    assert whole.usage.output_tokens_details.reasoning_tokens == (4 if "reasoning" in types else 0)
     assert [event.item for event in events if event.type.endswith("item.done")] == events[-1].response.output
     for index, item in enumerate(whole.output):
         deltas = [each for each in events if each.type.endswith(".delta") and each.output_index == index]

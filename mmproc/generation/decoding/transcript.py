@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Collection
 from dataclasses import replace
@@ -130,6 +131,7 @@ class Transcript:
         self._content_logprobs = ContentLogprobs()
         self._events: list[ChoiceEvent] = []
         self._num_calls = 0
+        self._reasoning_tokens = 0
 
     def update(self) -> list[ChoiceEvent]:
         """The events for what the sequence has gained."""
@@ -191,6 +193,8 @@ class Transcript:
             text = self._text[start : self._offset(part.start + len(part.text))]
         if text and part.kind == "reasoning":
             self._events.append(ReasoningDelta(self._index, text))
+            earlier_tokens = bisect_left(self._sequence.text.ends, start + len(text))
+            self._reasoning_tokens = min(earlier_tokens + 1, self._num_tokens)
         elif text:
             self._events.append(TextDelta(self._index, text))
             if start >= 0:
@@ -225,6 +229,7 @@ class Transcript:
             logprobs=self._logprobs if wants_logprobs else None,
             score=sequence.score if sequence.settings.strategy == "beam_search" else None,
             content_logprobs=of_content if wants_logprobs else None,
+            reasoning_tokens=self._reasoning_tokens,
         )
 
 
