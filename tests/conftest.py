@@ -16,6 +16,7 @@ import pytest
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # read when torch or NumPy is imported, here and in child processes
     os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+    os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112 - at Ray's own 15, the other tests starve its workers
 
 
 @pytest.fixture(scope="session")

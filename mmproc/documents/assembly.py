@@ -18,6 +18,8 @@ Numbered = tuple[int, Page]
 _REACH = 2  # pages before and after, since left and right pages have their own headers
 _EDGE_BLOCKS = 2  # at each end of a page
 _LONGEST_HEADER = 120  # characters
+_SHORTEST_FULL_LINE = 40  # characters
+_GOES_ON = re.compile(r"(?:[a-z]+|[a-z]{2,}[,.;])(?: |$)")  # a word, and not an address or an item's letter
 _MARGIN = 0.15  # of the page
 _PAGE_NUMBER = re.compile(r"(?:page )?\W*(\d{1,6})\W*(?:(?:of|/) \d+)?", re.IGNORECASE)
 _ENDS_A_SENTENCE = re.compile(r"[.!?:。！？：][\"'”’)\]*_]*$")  # noqa: RUF001
@@ -36,6 +38,7 @@ def flow(pages: Iterable[Numbered], num_pages: int = 0) -> Iterator[Block | str]
         if number > previous + 1:
             yield from [*held, *_gap(previous + 1, number - 1)]
             held.clear()
+        blocks = _with_paragraphs_whole(blocks)
         if held and previous == number - 1 and not page.doubts:
             blocks = _join(held, blocks)
         held.append(f"<!-- page {number}{': blank' if page.blank else ''} -->")
@@ -61,6 +64,19 @@ def _gap(first: int, last: int) -> list[str]:
         f"<!-- pages {first}-{last}: not converted -->",
         f"> **Pages {first} to {last} are not converted.**",
     ]
+
+
+def _with_paragraphs_whole(blocks: list[Block]) -> list[Block]:
+    """Joins a sentence that runs from one column into the next, or that was read line by line."""
+    joined: list[Block] = []
+    for block in blocks:
+        last = joined[-1] if joined else None
+        may_go_on = last and last.kind == block.kind == "text" and len(last.text) >= _SHORTEST_FULL_LINE
+        if last and may_go_on and _GOES_ON.match(block.text) and (text := _one_text(last, block)):
+            joined[-1] = replace(last, text=text, box=block.box)
+        else:
+            joined.append(block)
+    return joined
 
 
 def _join(held: list[Block | str], blocks: list[Block]) -> list[Block]:
@@ -125,8 +141,19 @@ def _without_furniture(pages: Iterable[Numbered]) -> Iterator[tuple[int, Page, l
             for at, patterns in _edge_patterns(number, page).items()
             if _is_running(page.blocks[at], number, sum(bool(patterns & other) for other in elsewhere))
         }
-        kept = (block for at, block in enumerate(page.blocks) if at not in running)
-        yield number, page, [block for block in kept if block.kind != "furniture" or not _in_margin(block)]
+        kept = [block for at, block in enumerate(page.blocks) if at not in running]
+        yield number, page, _without_labelled_furniture(kept)
+
+
+def _without_labelled_furniture(blocks: list[Block]) -> list[Block]:
+    """A page that is all furniture keeps its words: a model takes a few lines by the edge for a header."""
+    has_body = any(block.kind != "furniture" for block in blocks)
+
+    def goes(block: Block) -> bool:
+        is_page_number = _PAGE_NUMBER.fullmatch(block.text) and block in (blocks[0], blocks[-1])
+        return block.kind == "furniture" and bool(is_page_number or (has_body and _in_margin(block)))
+
+    return [block for block in blocks if not goes(block)]
 
 
 def _is_running(block: Block, number: int, repeats: int) -> bool:

@@ -7,6 +7,7 @@ Lengths are in pixels of a page whose longer side is `INSPECTED_SIDE`: on A4, on
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -15,12 +16,14 @@ from numpy.typing import NDArray
 from PIL import Image, ImageFilter
 
 from mmproc.kernel.layout import Pixels
+from mmproc.recipes.blocks import WHOLE_PAGE, Box
 
 INSPECTED_SIDE = 1200
 _LEAST_CONTRAST = 24  # levels of 255; what shows through from a page's back is fainter
 _MOST_SHADING = 80  # paper that varies by more is a picture
-_MOST_INK = 0.01  # of the page's area, as specks
+_MOST_INK = 0.01  # of the area, as specks
 _MARGIN = 0.025  # of each side, where a scanner sees the paper's edge
+_SLACK = 0.01  # of the page
 _SMALLEST_LETTER = 5
 _LARGEST_BLOT = 45  # a punched hole is about 25
 # A mark's length over its mean thickness. A dot has 2.5, two that touch about 4, and a word 10 or more.
@@ -36,11 +39,30 @@ class _Mark(NamedTuple):
     slenderness: float
 
 
-def is_blank(page: Pixels) -> bool:
-    """Whether the page has nothing but dots and blots, no two of which could be neighbouring letters."""
-    ink = _ink(page)
-    if ink is None or ink.mean() > _MOST_INK:
-        return False
+class Ink:
+    """Where a page differs from its paper."""
+
+    def __init__(self, page: Pixels) -> None:
+        self._ink = _ink(page)
+
+    def is_blank(self, box: Box = WHOLE_PAGE) -> bool:
+        """Whether this part has nothing but dots and blots, no two of which could be neighbouring letters."""
+        if self._ink is None:
+            return False
+        ink = self._ink[around(box, self._ink.shape)]
+        return bool(ink.mean() <= _MOST_INK) and _has_no_letters(ink)
+
+
+def around(box: Box, shape: tuple[int, ...]) -> tuple[slice, ...]:
+    """The rows and columns of a page's array that cover a box, with some slack, since models round boxes."""
+    left, top, right, bottom = box
+    return tuple(
+        slice(max(math.floor((start - _SLACK) * count), 0), math.ceil((end + _SLACK) * count))
+        for start, end, count in [(top, bottom, shape[0]), (left, right, shape[1])]
+    )
+
+
+def _has_no_letters(ink: NDArray[np.bool_]) -> bool:
     letters = []
     for mark in _marks(ink):
         is_large = mark.length >= 2 * _SMALLEST_LETTER
@@ -55,7 +77,7 @@ def is_blank(page: Pixels) -> bool:
 
 
 def _ink(page: Pixels) -> NDArray[np.bool_] | None:
-    """Where the page differs from the paper around it, within the margins. None if it is not plain paper."""
+    """None if the paper is not plain. The margins count as having none."""
     grey = Image.fromarray(page).convert("L")
     whole = np.asarray(grey, np.int16)
     top, left = (int(side * _MARGIN) for side in whole.shape)
@@ -65,7 +87,7 @@ def _ink(page: Pixels) -> NDArray[np.bool_] | None:
         return None
     difference = np.abs(np.asarray(inner, np.int16) - np.asarray(shade.resize(inner.size), np.int16))
     grain = float(np.median(difference))  # two thirds of the noise's standard deviation
-    return difference > max(_LEAST_CONTRAST, 6 * min(grain, 10))
+    return np.pad(difference > max(_LEAST_CONTRAST, 6 * min(grain, 10)), [(top, top), (left, left)])
 
 
 def _marks(ink: NDArray[np.bool_]) -> Iterator[_Mark]:

@@ -6,8 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-import msgspec
-
 from mmproc.backends.base import Outcome, Prepared
 from mmproc.batch.prepare import Preparer
 from mmproc.batch.programs import Ask, Program, Result
@@ -16,7 +14,7 @@ from mmproc.documents import stored
 from mmproc.documents.markdown import page_markdown
 from mmproc.documents.sheet import PAGE_FIELDS, Sheet, open_sheet
 from mmproc.documents.stored import Page
-from mmproc.documents.witness import compare, disagreement
+from mmproc.documents.verdict import judge
 from mmproc.errors import RequestError
 from mmproc.media import DecodeOptions
 from mmproc.protocols.config.generation_config import GenerationConfig
@@ -33,7 +31,6 @@ _RETRIES = (
 )
 _LOOPS = f"The model repeated itself without end in all {len(_RETRIES) + 1} tries, so text may be missing."
 _CUT = "A limit of tokens cut the answer, so text may be missing."
-_NOTHING = "The page is not blank, but the model found nothing on it."
 
 
 @dataclass
@@ -166,29 +163,19 @@ def _record(outcomes: Sequence[Outcome], state: _State) -> Failure | None:
 
 
 def _page(found: Sequence[Block], state: _State, sheet: Sheet) -> Page:
-    blocks = [
-        msgspec.structs.replace(block, picture=sheet.figure(block.box))
-        if block.kind == "figure" and block.box
-        else block
-        for block in found
-        if block.text or block.table or (block.kind == "figure" and block.box)
-    ]
-    answers = [answer for each in state.rounds for answer in each]
-    check = compare(blocks, sheet)
+    answers, verdict = [answer for each in state.rounds for answer in each], judge(found, sheet)
+    is_cut = any(each.choice["finish_reason"] == "length" and not each.loops for each in answers)
     doubts = [
         _LOOPS if any(answer.loops for answer in answers) else None,
-        _CUT
-        if any(each.choice["finish_reason"] == "length" and not each.loops for each in answers)
-        else None,
-        None if blocks else _NOTHING,
-        disagreement(check) if check else None,
+        _CUT if is_cut else None,
+        *verdict.doubts,
         *(f"The file is damaged: {loss}." for loss in sheet.losses),
     ]
     return Page(
         version=stored.VERSION,
-        blocks=tuple(blocks),
+        blocks=verdict.blocks,
         doubts=tuple(filter(None, doubts)),
-        check=check,
+        check=verdict.check,
         retries=sum(answer.tries - 1 for answer in answers),
     )
 

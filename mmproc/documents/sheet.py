@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from mmproc.documents.blank import INSPECTED_SIDE, is_blank
+from mmproc.documents.blank import INSPECTED_SIDE, Ink
 from mmproc.errors import RequestError
 from mmproc.kernel.layout import Pixels, Size
 from mmproc.kernel.operations import resize
 from mmproc.limits import Limits
 from mmproc.media import DecodeOptions, MediaPolicy, Source, choose_pages, count_pages, is_pdf, open_source
-from mmproc.media.documents.pdf import Pdf
+from mmproc.media.documents.pdf import Pdf, Word
 from mmproc.media.images.reader import open_image
 from mmproc.media.sources.base import Encoded
 from mmproc.processing.examples import MEDIA_FIELDS, is_empty
@@ -55,6 +55,10 @@ class Sheet:
         with self._source.reading():
             return self._pdf.text(self._index, box) if self._pdf else ""
 
+    def words(self) -> list[Word]:
+        with self._source.reading():
+            return self._pdf.words(self._index) if self._pdf else []
+
     def has_images(self) -> bool:
         with self._source.reading():
             return self._pdf is None or self._pdf.has_images(self._index)
@@ -63,7 +67,11 @@ class Sheet:
         """A page that is only text is blank only without any, however little that is."""
         if self.text() and not self.has_images():
             return False
-        return is_blank(self._draw(WHOLE_PAGE, self._size(longest_side=INSPECTED_SIDE)))
+        return Ink(self.overview()).is_blank()
+
+    def overview(self) -> Pixels:
+        """The page at the size at which its ink is inspected."""
+        return self._draw(WHOLE_PAGE, self._size(longest_side=INSPECTED_SIDE))
 
     def picture(self, question: Question, recipe: Recipe) -> Pixels:
         """What the model is shown. A `dpi` that the user gave comes before the recipe's size."""

@@ -14,13 +14,13 @@ from collections.abc import Iterable, Sequence
 from mmproc.batch.report.page import UNSPACED
 from mmproc.documents.sheet import Sheet
 from mmproc.documents.stored import Check
+from mmproc.documents.unread import MARGINS
 from mmproc.recipes import Block
-from mmproc.recipes.blocks import INLINE_MATH, Box
+from mmproc.recipes.blocks import INLINE_MATH
 
 _TERM = re.compile(rf"\d+|[{UNSPACED}]|[^\W\d_{UNSPACED}]+")
 _NOT_TEXT = re.compile(r"</?(?:su[bp]|br ?/?)>|\]\(http[^)]*\)")
 _LATEX_COMMAND = re.compile(r"\\(?:begin|end)\{\w*\*?\}|\\[A-Za-z]+")
-_MARGINS: tuple[Box, ...] = ((0, 0, 1, 0.08), (0, 0.92, 1, 1), (0, 0, 0.06, 1), (0.94, 0, 1, 1))
 _FEWEST_TERMS_BESIDE_IMAGES = 20  # fewer may be a stamp on a scan
 _MOST_UNREADABLE = 0.1
 # An answer disagrees badly from this share of the layer's words or numbers, and at least this many.
@@ -40,7 +40,7 @@ def compare(blocks: Sequence[Block], sheet: Sheet) -> Check | None:
         return None
     boxes = [block.box for block in blocks if block.kind in ("figure", "formula") and block.box]
     formulas = [formula for block in blocks for formula in _formulas(block)]
-    excused = terms(" ".join([*map(sheet.text, [*_MARGINS, *boxes]), *formulas]))
+    excused = terms(" ".join([*map(sheet.text, [*MARGINS, *boxes]), *formulas]))
     missing = Counter(layer) - Counter(answer) - Counter(excused)
     added = Counter(answer) - Counter(layer)
     missing, added = _without_respaced(missing, added, answer), _without_respaced(added, missing, layer)
@@ -78,17 +78,18 @@ def _counts(found: Iterable[str]) -> tuple[int, int]:
     return is_number[False], is_number[True]
 
 
-def _texts(block: Block) -> str:
+def text_of(block: Block) -> str:
+    """With that of its cells."""
     return " ".join([block.text, *(cell.text for row in block.table for cell in row)])
 
 
 def _prose(block: Block) -> str:
-    return "" if block.kind == "formula" else _NOT_TEXT.sub(" ", INLINE_MATH.sub(" ", _texts(block)))
+    return "" if block.kind == "formula" else _NOT_TEXT.sub(" ", INLINE_MATH.sub(" ", text_of(block)))
 
 
 def _formulas(block: Block) -> list[str]:
     """And an item's number, which the model may have counted and not read."""
-    found = [block.text] if block.kind == "formula" else INLINE_MATH.findall(_texts(block))
+    found = [block.text] if block.kind == "formula" else INLINE_MATH.findall(text_of(block))
     return [block.marker, *(_LATEX_COMMAND.sub(" ", formula) for formula in found)]
 
 

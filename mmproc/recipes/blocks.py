@@ -20,6 +20,7 @@ Kind = Literal[
 # As Pandoc tells a formula from two prices: no space inside either dollar, and no digit after the second.
 INLINE_MATH = re.compile(r"(\$\$.+?\$\$|(?<!\\)\$(?![\s$])[^$\n]+?(?<![\s\\])\$(?!\d))")
 _SPACED_MATH = re.compile(r"\\\(\s*(.+?)\s*\\\)|\$ ([^$\n]*[\\^_=][^$\n]*) \$")
+_ADJACENT_SCRIPTS = re.compile(r"(?<=\})\$\$(?=[_^]\{)")  # x$_{i}$$^{2}$
 _INLINE_MARKUP = re.compile(r"[\\`*]|(?<!\w)_|_(?!\w)|<(?=[A-Za-z/!?])|\](?=[(\[:])|&(?=#?\w+;)|~(?=~)")
 _OPENS_A_BLOCK = re.compile(r"^(?:\d{1,9}(?=[.)](?:\s|$))|(?=(?:#{1,6}|[-+])(?:\s|$)|>|[-= ]+$))")
 
@@ -67,6 +68,7 @@ def share_inside(inner: Box, outer: Box) -> float:
 
 def with_dollars(text: str) -> str:
     """The text with each inline formula as `$x$`, which models also write as `\\(x\\)` and `$ x $`."""
+    text = _ADJACENT_SCRIPTS.sub("{}", text)  # a viewer would take their `$$` to open a displayed formula
     return _SPACED_MATH.sub(lambda match: f"${match[1] or match[2].strip()}$", text)
 
 

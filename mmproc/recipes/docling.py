@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import Any
+
+from msgspec.structs import replace
 
 from mmproc.recipes.blocks import Block, Box, Cell, Kind, Table, escaped, scaled_box
 
@@ -13,7 +15,10 @@ _TAG_OR_LESS = re.compile(r"<[^<>\s]+>|<")
 _NUMBERED_TAG = re.compile(r"</?(?:loc|key|value|link|section_header_level)_\d+>|<_\S+_>|<\w+_\w+>")
 _OPENS_OR_CLOSES = re.compile(r"<(/?)(\w+)>(?=(<loc_|<list_item>)?)")
 _LESS_THAN = "\ue000"  # stands in for a "<" of the page's own, which docling-core would take for a tag's
-_BULLET = re.compile(r"^[·•●○■□▪◦‣∙–-]\s+")
+_BULLET = re.compile(r"^[·•●○■□▪◦‣∙–\uf000-\uf0ff-]\s+")  # the range is of Word's symbol fonts
+_ITEM_BOX = re.compile("<list_item>" + r"<loc_(\d{1,3})>" * 4)
+_GRID = 500
+_INDENTS = 0.02, 0.12  # of the page: less is a longer number, and more is another column
 _NUMBER = re.compile(r"(\d{1,3})[.)]\s+")
 _KINDS: dict[str, Kind] = {
     "caption": "caption",
@@ -33,6 +38,7 @@ def read_doctags(answer: str) -> list[Block]:
     tags = re.sub(r"<(/?)(?:paragraph|reference|handwritten_text|document_index)>", r"<\1text>", tags)
     pages = DocTagsDocument.from_doctags_and_image_pairs([_closed(tags)], None)
     blocks = list(_blocks(DoclingDocument.load_from_doctags(pages)))
+    blocks = list(_nested(_with_item_boxes(blocks, tags)))
     untagged = _TAG_OR_LESS.sub(" ", tags).replace(_LESS_THAN, "<")
     return blocks or [Block("text", escaped(untagged))]
 
@@ -89,6 +95,29 @@ def _blocks(document: Any) -> Iterator[Block]:
             yield from [block] if block.kind != "caption" else []
         caption = block if block.kind == "caption" else None
     yield from [caption] if caption else []
+
+
+def _with_item_boxes(blocks: list[Block], tags: str) -> list[Block]:
+    """docling-core drops the boxes of a list's items, unless it is given the page's picture."""
+    items = [at for at, block in enumerate(blocks) if block.kind == "list_item"]
+    found = [scaled_box(list(map(int, corners)), _GRID) for corners in _ITEM_BOX.findall(tags)]
+    boxes = dict(zip(items, found, strict=True)) if len(items) == len(found) else {}
+    return [replace(block, box=boxes.get(at, block.box)) for at, block in enumerate(blocks)]
+
+
+def _nested(blocks: Iterable[Block]) -> Iterator[Block]:
+    """Gives a list's items their depths, which DocTags shows only by their boxes."""
+    least, most = _INDENTS
+    lefts: list[float] = []  # of each depth so far
+    for block in blocks:
+        if block.kind != "list_item" or block.box is None:
+            lefts.clear()
+            yield block
+            continue
+        left = block.box[0]
+        lefts = [each for each in lefts if left - each >= least]
+        lefts = [*lefts, left] if lefts and left - lefts[-1] <= most else [left]
+        yield replace(block, level=len(lefts) - 1)
 
 
 def _block(item: Any, document: Any) -> Block:

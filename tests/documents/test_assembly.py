@@ -71,8 +71,33 @@ def test_what_is_called_a_header_in_the_middle_of_a_page_stays():
     page = [
         Block("furniture", "Running", (0.1, 0.02, 0.9, 0.05)),
         Block("furniture", "Real", (0.2, 0.4, 0.8, 0.5)),
+        Block("text", "Body.", (0.2, 0.5, 0.8, 0.6)),
+        Block("furniture", "62", (0.5, 0.65, 0.52, 0.66)),
     ]
-    assert body(page) == ["Real"]
+    assert body(page) == ["Real", "Body."]
+
+
+def test_a_page_that_is_all_furniture_keeps_what_does_not_recur():
+    def page(words):
+        header, number = (0.1, 0.02, 0.9, 0.05), (0.5, 0.95, 0.52, 0.96)
+        boxes = {"Report": header, words: (0.09, 0.15, 0.14, 0.87), "7": number}
+        return [Block("furniture", text, box) for text, box in boxes.items()]
+
+    assert body(page("A sideways note."), page("Another.")) == ["A sideways note.", "Another."]
+
+
+@pytest.mark.parametrize(
+    ("second", "joined"),
+    [
+        ("and the peas did not.", True),
+        ("a) the peas", False),
+        ("garden.example/beans", False),
+        ("Peas", False),
+    ],
+)
+def test_a_sentence_that_runs_into_the_next_column(second, joined):
+    first = "In the northern bed the beans grew well in June"
+    assert len(body([Block("text", first), Block("text", second)])) == (1 if joined else 2)
 
 
 def test_pages_are_not_all_held():

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 from typer.testing import CliRunner
 
-from mmproc import GenerationConfig
+from mmproc import GenerationConfig, load_image
 from mmproc.cli.app import app
 from mmproc.documents import convert
 from mmproc.documents.folder import write_documents
@@ -97,6 +97,26 @@ def test_a_cut_page_is_marked_until_it_is_read_again(model, tmp_path):
     with answering(lambda body: (TEXT, "length" if body["max_tokens"] == 3 else "stop")) as server:
         assert "cut" in convert(source, out, model, SHORT, base_url=server.url).suspect["a.pdf#page=1"]
         assert not convert(source, out, model, base_url=server.url, retry_truncated=True).suspect
+
+
+@pytest.mark.slow
+def test_on_a_scan_what_the_model_left_empty_or_passed_over_is_marked(model, tmp_path):
+    page = write_pdf(tmp_path / "a.pdf", lines(*PROSE) + " " + lines(*PROSE, top=400))
+    upper, lower = "<loc_50><loc_45><loc_350><loc_85>", "<loc_50><loc_235><loc_350><loc_275>"
+    Image.fromarray(load_image(page, dpi=150)).save(scan := tmp_path / "scan.png")
+    answers = {
+        f"<text>{lower}{TEXT}</text>": None,
+        f"<text>{lower}{TEXT}</text><text><loc_50><loc_300><loc_350><loc_400>Made up</text>": "page is empty",
+        f"<otsl>{lower}</otsl>": "kept as a picture",
+        "": "of the print lies outside",
+    }
+    for number, (rest, doubt) in enumerate(answers.items()):
+        out = tmp_path / str(number)
+        with answering(lambda body, rest=rest: f"<doctag><text>{upper}{TEXT}</text>{rest}") as server:
+            summary = convert(scan, out, model, recipe="granite-docling", base_url=server.url)
+        assert [doubt in why for why in summary.suspect.values()] == ([True] if doubt else [])
+        markdown = (out / "scan.md").read_text()
+        assert ("![Figure]" in markdown) == ("otsl" in rest) and "Made up" not in markdown
 
 
 @pytest.mark.slow

@@ -78,6 +78,15 @@ def test_doctags():
     ]
 
 
+def test_doctags_lists_nest_by_their_boxes_and_scripts_stay_inline():
+    items = {25: "\uf0b7 One", 50: "· Inner", 49: "x$_{i}$$^{2}$", 26: "Two", 260: "Next column"}
+    tags = "".join(
+        f"<list_item><loc_{x}><loc_9><loc_490><loc_20>{text}</list_item>" for x, text in items.items()
+    )
+    markdown = written(read_doctags(f"<doctag><unordered_list>{tags}</unordered_list>"))
+    assert markdown == "- One\n    - Inner\n    - x$_{i}{}^{2}$\n- Two\n- Next column"
+
+
 def test_doclang_that_was_cut():
     table = "<table><ched/>a<ched/>b<nl/><fcel/>1<fcel/>2<nl/></table>"
     blocks = read_doclang(f'<doclang><heading level="2">Hi</heading><text>a & b</text>{table}<text>cu')

@@ -5,10 +5,13 @@ import pytest
 from PIL import Image, ImageDraw, ImageFilter, ImageFont
 
 from mmproc import Limits, MediaPolicy
+from mmproc.documents.alignment import Layer
 from mmproc.documents.sheet import open_sheet
+from mmproc.documents.unread import unread_share
+from mmproc.documents.verdict import judge
 from mmproc.documents.witness import compare, disagreement
 from mmproc.media import DecodeOptions
-from mmproc.recipes import Block
+from mmproc.recipes import Block, Cell
 from mmproc.recipes.markdown import read_markdown
 from tests.documents.helpers import PROSE, lines, write_pdf
 
@@ -90,3 +93,62 @@ def test_a_few_words_beside_a_bitmap_show_only_what_is_left_out(tmp_path):
         assert compare([Block("text", f"Dig sow water weed. {TEXT}")], page) is None
         check = compare([Block("text", TEXT)], page)
     assert disagreement(check) and not check.added
+
+
+ROWS = [
+    ["Crop", "Bed", "Kilograms"],
+    ["Beans", "North", "62"],
+    ["Peas", "South", "7"],
+    ["Leeks", "East", "7"],
+]
+
+
+def grid(rows, sideways=False):
+    """A page's content: a table whose first cell has two lines, with the others centred beside them."""
+    cells = [
+        f"BT /F 10 Tf {100 + 90 * x} {500 - 30 * y - (6 if x and not y else 0)} Td ({cell}) Tj ET"
+        + (" BT /F 10 Tf 100 488 Td (grown) Tj ET" if x == y == 0 else "")
+        for y, row in enumerate(rows)
+        for x, cell in enumerate(row)
+    ]
+    return ("0 1 -1 0 612 0 cm " if sideways else "") + " ".join(cells)
+
+
+@pytest.mark.parametrize("sideways", [False, True])
+@pytest.mark.parametrize(
+    ("crops", "has_slipped"),
+    [
+        (["Beans", "Peas", "Leeks"], False),
+        (["Beens", "Peas", ""], False),
+        (["", "Beans", "Peas"], True),
+        (["Peas", "Beans", "Leeks"], True),
+    ],
+)
+def test_a_table_whose_rows_have_slipped(tmp_path, crops, has_slipped, sideways):
+    rows = [[first, *row[1:]] for first, row in zip(["Crop grown", *crops], ROWS, strict=True)]
+    table = tuple(tuple(map(Cell, row)) for row in rows)
+    with sheet(write_pdf(tmp_path / "a.pdf", grid(ROWS, sideways))) as page:
+        assert Layer(page.words()).has_other_rows(table) == has_slipped
+
+
+def test_print_outside_the_boxes_is_unread_but_rules_margins_and_specks_are_not(tmp_path):
+    upper, lower = (0.1, 0.09, 0.7, 0.17), (0.1, 0.47, 0.7, 0.55)
+    rules = " ".join(f"72 {y} 468 20 re S" for y in range(100, 300, 20))
+    content = " ".join([lines(*PROSE), lines(*PROSE, top=400), lines(*PROSE, top=50), rules])
+    with sheet(write_pdf(tmp_path / "a.pdf", content)) as page:
+        assert unread_share(page.overview(), [upper, lower]) == 0
+        assert unread_share(page.overview(), [upper]) == pytest.approx(1 / 3, abs=0.08)
+    with sheet(scan(0, "Notes")) as page:
+        assert unread_share(page.overview(), [upper]) == 0
+
+
+def test_text_on_empty_paper_goes_unless_the_layer_has_it(tmp_path):
+    heading = Block("heading", "Appendix", (0.11, 0.1, 0.22, 0.12))
+    misplaced = Block("text", "Sown in May.", (0.1, 0.8, 0.3, 0.82))
+    invented = [
+        Block("text", "The following table shows the cases.", (0.11, 0.16, 0.9, 0.19)),
+        Block("table", box=(0.11, 0.2, 0.9, 0.4), table=((Cell("Year"), Cell("2004")),)),
+    ]
+    with sheet(write_pdf(tmp_path / "a.pdf", lines("Appendix", *[""] * 20, "Sown in May."))) as page:
+        verdict = judge([heading, *invented, misplaced], page)
+    assert (verdict.blocks, verdict.doubts) == ((heading, misplaced), ())

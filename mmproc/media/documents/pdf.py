@@ -19,7 +19,7 @@ import zlib
 from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 import numpy as np
 import pypdfium2
@@ -53,6 +53,7 @@ _OBJECT_STREAM = re.compile(rb"/ObjStm\b.*?stream\r?\n", re.DOTALL)
 _MAX_SEARCHED_BYTES = 4 << 20  # a larger file is mostly pictures, which pypdf passes over and a search reads
 _INDEX_MARK = b"startxref"
 _LINE_END_HYPHEN = re.compile("[\x02\ufffe]\\s*")  # PDFium's marks for one
+_MOST_PLACED_CHARACTERS = 50_000  # five dense pages; each takes two calls into PDFium
 _FINE_GRID = 100_000  # PDFium maps only whole pixels to a page's points
 _OWN_FONTS = "Chrom"  # how the family of each font that is built into PDFium starts
 _ABSENT_FONT = (
@@ -71,6 +72,14 @@ _PORTFOLIO = (
     "the PDF is a portfolio, whose pages are only a cover; "
     "take out the files that are attached to it, as `pdfdetach -saveall` does"
 )
+
+
+class Word(NamedTuple):
+    """Letters of a text layer that stand together."""
+
+    text: str
+    box: tuple[float, float, float, float]
+    """Its least x and y, and its greatest, in points of the page's own space."""
 
 
 class Pdf:
@@ -128,6 +137,25 @@ class Pdf:
 
         It is in the order in which the file draws it, and includes the invisible text that OCR leaves.
         """
+        with self._text_layer(page) as layer:
+            text = layer.get_text_bounded(*_in_points(layer.page, region))
+        return " ".join(_LINE_END_HYPHEN.sub("", text).split())
+
+    def words(self, page: int) -> list[Word]:
+        """The text layer's words, in the same order. A wide gap ends one too, as between a table's cells."""
+        words: list[list[Word]] = [[]]  # each as its letters
+        with self._text_layer(page) as layer:
+            for index in range(min(layer.count_chars(), _MOST_PLACED_CHARACTERS)):
+                text = chr(min(raw.FPDFText_GetUnicode(layer, index), sys.maxunicode))
+                letter = Word(text, layer.get_charbox(index))
+                if words[-1] and (text.isspace() or _lie_apart(words[-1][-1], letter)):
+                    words.append([])
+                if not text.isspace():
+                    words[-1].append(letter)
+        return [_joined(letters) for letters in words if letters]
+
+    @contextmanager
+    def _text_layer(self, page: int) -> Iterator[Any]:
         with (
             _opened(self._source) as document,
             _refusing_a_lost_page(),
@@ -135,8 +163,7 @@ class Pdf:
             closing(loaded.get_textpage()) as layer,
         ):
             document.pages_drawn += 1  # which holds as many objects
-            text = layer.get_text_bounded(*_in_points(loaded, region))
-        return " ".join(_LINE_END_HYPHEN.sub("", text).split())
+            yield layer
 
     def has_images(self, page: int) -> bool:
         """Whether a page draws any bitmap, which may show text that the text layer lacks."""
@@ -308,6 +335,20 @@ def _refusing_a_lost_page() -> Iterator[None]:
         yield
     except pypdfium2.PdfiumError:
         raise DecodeError("the PDF is damaged: the page cannot be read") from None
+
+
+def _lie_apart(one: Word, other: Word) -> bool:
+    """Whether the gap between two letters is larger than either."""
+    a, b = one.box, other.box
+    gap = max(b[0] - a[2], a[0] - b[2], b[1] - a[3], a[1] - b[3])
+    return gap > max(a[2] - a[0], a[3] - a[1], b[2] - b[0], b[3] - b[1])
+
+
+def _joined(letters: list[Word]) -> Word:
+    lefts, bottoms, rights, tops = zip(*(letter.box for letter in letters), strict=True)
+    return Word(
+        "".join(letter.text for letter in letters), (min(lefts), min(bottoms), max(rights), max(tops))
+    )
 
 
 def _in_points(page: Any, region: Region) -> tuple[float, float, float, float]:
