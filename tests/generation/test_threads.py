@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -22,8 +23,9 @@ def test_threads_give_way_to_busy_processes_and_come_back(monkeypatch, tmp_path)
         ours = f"cpu2 {ticks['user']} {ticks['nice']} 0 0"
         statistics.write_text(f"cpu 0 0 0 0\n{ours}\n{elsewhere}\nintr 1\nprocs_running {running}\n")
 
-    def threads_after(**cores):
-        pass_a_second(**cores)
+    def threads_after(is_idle=False, **cores):
+        with nullcontext() if is_idle else budget.limit():
+            pass_a_second(**cores)
         with budget.limit():
             inside = counts[-1]
         assert counts[-1] == 4
@@ -43,3 +45,6 @@ def test_threads_give_way_to_busy_processes_and_come_back(monkeypatch, tmp_path)
     assert threads_after(user=4, own=0.1) == 1
     assert threads_after(user=1, own=1, nice=3) == 4
     assert threads_after(user=4, running=1) == 4  # they were busy, and have ended
+    assert threads_after(user=4, is_idle=True) == 4  # such as the client, while it made its request
+    assert threads_after(user=4, own=2) == 2
+    assert threads_after(user=4, is_idle=True) == 2

@@ -35,31 +35,36 @@ class ThreadBudget:
 
     def __init__(self) -> None:
         self._last = _read_usage() if _STATISTICS.exists() and hasattr(os, "sched_getaffinity") else None
-        self._free_cores: int | None = None
+        self._taken_cores = 0
+        self._left_at = monotonic()
 
     @contextmanager
     def limit(self) -> Iterator[None]:
         """Inside, torch has no more threads than there were free cores a moment ago."""
         self._update()
-        wanted = torch.get_num_threads()
-        if self._free_cores is None or self._free_cores >= wanted:
-            yield
-            return
+        wanted = allowed = torch.get_num_threads()
+        if self._taken_cores:
+            allowed = min(wanted, max(1, len(os.sched_getaffinity(0)) - self._taken_cores))
         try:
-            torch.set_num_threads(self._free_cores)
+            if allowed < wanted:
+                torch.set_num_threads(allowed)
             yield
         finally:
-            torch.set_num_threads(wanted)
+            if allowed < wanted:
+                torch.set_num_threads(wanted)
+            self._left_at = monotonic()
 
     def _update(self) -> None:
         if self._last is None or monotonic() - self._last.seconds < _WINDOW_SECONDS:
             return
         before, now = self._last, _read_usage()
-        taken = (now.others_seconds - before.others_seconds) / (now.seconds - before.seconds)
-        taken = min(taken, now.others_running)  # after a pause, the work that was counted may be long over
+        busy = (now.others_seconds - before.others_seconds) / (now.seconds - before.seconds)
         # A busy process that shares a core with one of these threads gets only half of it.
-        self._free_cores = max(1, len(os.sched_getaffinity(0)) - int(taken + 0.6))
-        self._last = now
+        taken = int(min(busy, now.others_running) + 0.6)
+        if now.seconds - self._left_at > _WINDOW_SECONDS:
+            # What ran while the engine was idle may be long over, and the one that runs now only its client.
+            taken = min(taken, self._taken_cores)
+        self._taken_cores, self._last = taken, now
 
 
 def _read_usage() -> _Usage:
