@@ -13,19 +13,24 @@ import os
 import statistics
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+
 from benchmarks import media
 from benchmarks.harness import Settings, duration, headline, print_table, ratio
 from mmproc.cores import available_cores
+from mmproc.generation.device.devices import pick_dtype
 
 QUESTION = "Describe this picture in detail."
 LONG_QUESTION = " ".join([QUESTION] * 250)  # 1,500 tokens
 DECODED = 96
-VLLM, BFLOAT16 = "vLLM, bfloat16, compiled", 'mmproc, `dtype="auto"`'
+DTYPE = str(pick_dtype("auto", torch.device("cpu"))).removeprefix("torch.")  # this CPU's fastest, for both
+VLLM, OURS = "vLLM, compiled", "mmproc"
 SAMPLING = {"temperature": 1.0, "top_k": 0, "seed": 0}
 VLLM_SETTINGS = {
     # These keep it from reporting usage, and from finding its address through an outside host.
@@ -53,7 +58,8 @@ class Peer(NamedTuple):
 
 
 def our_peer(**options: str) -> Peer:
-    return Peer("mmproc", options, {"PYTHONPATH": str(media.ROOT)})
+    """With no drafts, since an answer that is forced to its length repeats itself and would flatter them."""
+    return Peer("mmproc", {**options, "drafts": False}, {"PYTHONPATH": str(media.ROOT)})
 
 
 def vllm_peer(folder: Path) -> Peer:
@@ -64,7 +70,7 @@ def vllm_peer(folder: Path) -> Peer:
         "OMP_NUM_THREADS": str(available_cores()),
         "LD_PRELOAD": " ".join(str(library) for library in libraries if library),
     }
-    return Peer("vllm", {"dtype": "bfloat16"}, variables, str(folder / "bin" / "python"))
+    return Peer("vllm", {"dtype": DTYPE}, variables, str(folder / "bin" / "python"))
 
 
 class Worker:
@@ -84,6 +90,7 @@ class Worker:
         return [str(media.jpeg(640, 480, next(self._seeds))) for _ in range(count)]
 
     def seconds(self, photos: list[str], length: int, question: str = QUESTION, **sampling: Any) -> float:
+        time.sleep(0.3)  # until the last engine's threads have stopped spinning
         print(json.dumps([photos, question, length, sampling]), file=self._process.stdin, flush=True)
         reply = self._process.stdout.readline()
         if not reply:
@@ -139,14 +146,14 @@ def compare_answers(workers: Mapping[str, Worker], rounds: int) -> None:
             f"{rate(beside[name])} ({alone[name] / beside[name]:.0%} kept)" for name in workers
         ],
     }
-    title = f"Engines: SmolVLM2-256M, one tile, {available_cores()} cores"
+    title = f"Engines: SmolVLM2-256M, one tile, {DTYPE}, {available_cores()} cores"
     print_table(title, ["Engine", *columns], zip(workers, *columns.values(), strict=True))
     for work, times in [
         ("SmolVLM2-256M", batch),
         ("The same: decoding", alone),
         ("The same: the first", long),
     ]:
-        headline(work, ratio(times[VLLM] / times[BFLOAT16]))
+        headline(work, ratio(times[VLLM] / times[OURS]))
 
 
 def compare_sampling(workers: Mapping[str, Worker], rounds: int) -> None:
@@ -172,9 +179,8 @@ def run(settings: Settings) -> None:
         return
     peers = {
         VLLM: vllm_peer(Path(folder)),
-        "mmproc, float32": our_peer(),
-        BFLOAT16: our_peer(dtype="auto"),
-        'the same, `quantization="int8"`': our_peer(dtype="auto", quantization="int8"),
+        OURS: our_peer(dtype=DTYPE),
+        'mmproc, `quantization="int8"`': our_peer(dtype=DTYPE, quantization="int8"),
     }
     model, rounds = settings.checkpoint("smolvlm"), settings.rounds(3)
     with ExitStack() as stack:

@@ -102,14 +102,15 @@ def print_stages(results: Mapping[str, Times]) -> None:
         rest = max(times["uint8"] - times["decode"] - times["resize"], 0)
         stages = [times["decode"], times["resize"], rest, times["patchify"]]
         count = f"{duration(times['count'])} ({times['count'] / times['uint8']:.1%})"
-        rows.append([name, *map(duration, stages), f"{times['decode'] / times['uint8']:.0%}", count])
+        rows.append([name, *map(duration, stages), ratio(times["uint8"] / times["decode"]), count])
+    rows.append(["**Geometric mean**", *[""] * 4, f"**{mean_gain(results, 'decode', 'uint8')}**", ""])
     header = [
         "File",
         "Read and decode",
         "Resize",
         "The rest",
         "To float32",
-        "Decoding's share",
+        "Time over decoding alone",
         "`count_tokens`",
     ]
     print_table("Where the time goes", header, rows)

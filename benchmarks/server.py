@@ -110,7 +110,7 @@ def throughput(settings: Settings) -> None:
         for answer in peers.values():
             tokens_a_second(answer, 2, 2)
         samples: dict[str, list[float]] = {name: [] for name in peers}
-        for _ in range(settings.rounds(5)):  # in turn, so that a slow spell of the machine falls on all
+        for _ in range(settings.rounds(3)):  # in turn, so that a slow spell of the machine falls on all
             for name, answer in peers.items():
                 samples[name].append(tokens_a_second(answer, count, num_tokens))
     rates = {name: statistics.median(each) for name, each in samples.items()}
