@@ -6,6 +6,7 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from blake3 import blake3
 from vllm.inputs import mm_input, tokens_input
@@ -48,13 +49,18 @@ def _tensors(inputs: ModelInputs, item: MediaItem, model_config: Any) -> dict[st
     """An engine that normalises on its device takes uint8 levels, and would normalise floats twice."""
     if not model_config.multimodal_config.mm_device_do_normalize:
         return replace(inputs, items=(item,)).to_transformers(dtype=model_config.dtype)
-    levels = replace(item.layout, mean=(0, 0, 0), std=(1, 1, 1), rescale=1, precision="float32")
-    unnormalised = replace(inputs, items=(replace(item, layout=levels),))
-    tensors = unnormalised.to_transformers(dtype="float16")  # which holds every level exactly
+    # The kernel writes only floats, and casting those is slow. But the low byte of the float16
+    # 1024 + x is x, and NumPy takes low bytes eight times as fast.
+    levels = replace(item.layout, mean=(-1024,) * 3, std=(1, 1, 1), rescale=1, precision="float32")
+    tensors = replace(inputs, items=(replace(item, layout=levels),)).to_transformers(dtype="float16")
     return {
-        name: tensor.to(torch.uint8) if name.startswith("pixel_values") else tensor
+        name: _low_bytes(tensor) if name.startswith("pixel_values") else tensor
         for name, tensor in tensors.items()
     }
+
+
+def _low_bytes(halves: torch.Tensor) -> torch.Tensor:
+    return torch.from_numpy(halves.numpy().view(np.uint16).astype(np.uint8))
 
 
 def _element(field: Field) -> Any:
