@@ -80,7 +80,8 @@ def run_batch(
     if options.get("max_model_len") is None:  # rows are fitted to what the engine will take
         options["max_model_len"] = engine_options.get("max_model_len")
     row_options, options = _split_options(rows, prompt, options)
-    job_options = JobOptions.from_keywords(options, default_workers=min(available_cores() - 1, 8))
+    spared_cores = 1 if options.get("embedding") is None else 0  # with no decoding, the model often waits
+    job_options = JobOptions.from_keywords(options, default_workers=min(available_cores() - spared_cores, 8))
     if base_url is None:
         spec = _engine_spec(backend, served_model_name, engine_options, job_options.max_model_len)
     elif backend is None and not ray:
