@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 from PIL import Image
 
-from benchmarks.harness import Settings, duration, in_new_process, megabytes, peak_memory, print_table
+from benchmarks.harness import Settings, in_new_process, megabytes, peak_memory, print_table
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.media import photo
 
@@ -32,13 +32,13 @@ def write_rows(path: Path, count: int) -> None:
             )
 
 
-def measure(command: str, model: Path, rows: Path, output: Path) -> tuple[int, int, int, float]:
-    """The rows done, the peak bytes of the job and of its worker, and the seconds taken."""
+def measure(command: str, model: Path, rows: Path, output: Path) -> tuple[int, int, int]:
+    """The rows done, and the peak bytes of the job and of its worker."""
     from mmproc import GenerationConfig
     from mmproc.batch import preprocess, run_batch
 
     job = {"batch": run_batch, "preprocess": preprocess}[command]
-    workers, started = [0], time.perf_counter()
+    workers = [0]
 
     def watch() -> None:  # the system's own peak for a child starts from its parent's size
         while True:
@@ -49,7 +49,7 @@ def measure(command: str, model: Path, rows: Path, output: Path) -> tuple[int, i
 
     threading.Thread(target=watch, daemon=True).start()
     summary = job(model, rows, output, config=GenerationConfig(max_new_tokens=2), workers=1)
-    return summary.succeeded, peak_memory(), max(workers), time.perf_counter() - started
+    return summary.succeeded, peak_memory(), max(workers)
 
 
 def write_table(path: Path, count: int) -> None:
@@ -62,8 +62,8 @@ def write_table(path: Path, count: int) -> None:
     pq.write_table(pa.table({"id": ids, "image": images, "shelf": range(count)}), path)
 
 
-def measure_table(table: Path, output: Path) -> tuple[int, float]:
-    """The peak bytes and seconds of a job's own work, with a fixed answer in place of workers and model."""
+def measure_table(table: Path, output: Path) -> int:
+    """The peak bytes of a job's own work, with a fixed answer in place of workers and model."""
     from mmproc.batch.output.export import export_results
     from mmproc.batch.output.ledger import Ledger, resume
     from mmproc.batch.output.records import ANSWER_KIND, Stamp
@@ -72,24 +72,24 @@ def measure_table(table: Path, output: Path) -> tuple[int, float]:
 
     options = RowOptions(prompt="What is it?", image_column="image", keep=("shelf",))
     response = {"body": {"choices": [{"message": {"content": "A scan."}, "finish_reason": "stop"}]}}
-    ledger, started = Ledger(output, Stamp(ANSWER_KIND, "0", "0"), retry_failed=False), time.perf_counter()
+    ledger = Ledger(output, Stamp(ANSWER_KIND, "0", "0"), retry_failed=False)
     with open_rows(table, options) as source, resume(source, ledger) as remainder:
         ledger.begin()
         for row in remainder.rows or ():
             ledger.append(row, {"response": response})
     export_results(output, output.with_suffix(".results.parquet"))
-    return peak_memory(), time.perf_counter() - started
+    return peak_memory()
 
 
 def run_tables(settings: Settings) -> None:
     lines = []
-    for count in (1000, 10_000) if settings.quick else (100_000, 1_000_000):
+    for count in (1000, 10_000) if settings.quick else (30_000, 300_000):
         with tempfile.TemporaryDirectory() as folder:
             table = Path(folder, "in.parquet")
             in_new_process(write_table, table, count)
-            peak, seconds = in_new_process(measure_table, table, Path(folder, "out.jsonl"))
-            lines.append([f"{count:,}", megabytes(table.stat().st_size), megabytes(peak), duration(seconds)])
-    print_table("Batch jobs: Parquet in and out", ["Rows", "File", "Peak memory", "Time"], lines)
+            peak = in_new_process(measure_table, table, Path(folder, "out.jsonl"))
+            lines.append([f"{count:,}", megabytes(table.stat().st_size), megabytes(peak)])
+    print_table("Batch jobs: Parquet in and out", ["Rows", "File", "Peak memory"], lines)
 
 
 def run(settings: Settings) -> None:
@@ -102,17 +102,13 @@ def run_jobs(settings: Settings) -> None:
     table = []
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        for count in (100, 1000) if settings.quick else (1000, 10_000, 100_000):
+        for count in (100, 1000) if settings.quick else (1000, 10_000, 30_000):
             write_rows(folder / "rows.jsonl", count)
             for command in ("batch", "preprocess"):
                 output = folder / f"{command}-{count}"
-                done, job, worker, seconds = in_new_process(
-                    measure, command, model, folder / "rows.jsonl", output
-                )
+                done, job, worker = in_new_process(measure, command, model, folder / "rows.jsonl", output)
                 if done != count:
                     raise AssertionError(f"only {done} of {count} rows succeeded")
-                table.append(
-                    [f"`{command}`", f"{count:,}", megabytes(job), megabytes(worker), duration(seconds)]
-                )
+                table.append([f"`{command}`", f"{count:,}", megabytes(job), megabytes(worker)])
     table.sort(key=lambda row: row[0])
-    print_table("Batch jobs: peak memory", ["Command", "Rows", "Job", "Worker", "Time"], table)
+    print_table("Batch jobs: peak memory", ["Command", "Rows", "Job", "Worker"], table)

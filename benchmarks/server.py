@@ -135,8 +135,8 @@ def large_chats() -> list[Chat]:
 
 
 def memory(settings: Settings) -> None:
-    """A tiny model, so that what the server itself keeps would show. The first round fills the caches."""
-    per_round, rows = 20 if settings.quick else 200, []
+    """A tiny model, so that what the server itself keeps would show. The first two rounds fill the caches."""
+    per_round, rows = 20 if settings.quick else 500, []
     with Server(tiny_checkpoint("qwen2_5_vl"), "--mm-processor-kwargs", '{"max_pixels": 400000}') as server:
         for done in range(1, settings.rounds(5) + 1):
             work = chats(per_round * 9 // 10, per_round // 4, (112, 112))
