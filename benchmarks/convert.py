@@ -16,7 +16,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from benchmarks.harness import Settings, duration, on_cores, print_table, ratio
+from benchmarks.harness import Settings, duration, headline, on_cores, print_table, ratio
 from tests.media.pdfs import pdf
 
 MODEL = "ibm-granite/granite-docling-258M"
@@ -155,5 +155,6 @@ def run(settings: Settings) -> None:
                 ]
                 for peer, (seconds, right, invented) in results.items()
             ]
+    headline("Converting two pages", rows[1][-1])
     header = ["Document", "Tool", "Words right", "Words invented", "Time", "Speed"]
     print_table(f"Documents: granite-docling-258M, {DTYPE}, 2 cores", header, rows)

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks import media
-from benchmarks.harness import Settings, print_table, ratio
+from benchmarks.harness import Settings, headline, print_table, ratio
 from mmproc import Engine, GenerationConfig, ModelInputs
 from mmproc.cores import available_cores
 from tests.media.pdfs import pdf
@@ -123,6 +123,8 @@ def page_rows(settings: Settings) -> list[list[str]]:
         parts = [{"image": prose_page()}, *paper_pages()[: 1 if settings.quick else None]]
         pages = [read(engine, part, "Convert this page to docling.") for part in parts]
         prose, *papers = [measure(engine, [page], config) for page in pages]
+        if papers:
+            headline("Decoding pages of papers", ratio(statistics.mean(each.gain for each in papers)))
         scan = replace(pages[0], items=tuple(replace(item, text_layer="") for item in pages[0].items))
         many = [pages[index % len(pages)] for index in range(32)]
         return [

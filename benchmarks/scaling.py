@@ -31,9 +31,9 @@ def measure(checkpoint: str, messages: Messages, rounds: int) -> tuple[float, in
     samples = media.ROOT / "samples" / "media"
     processor(ask("image", samples / "cat.jpg") + ask("video", samples / "clip.mp4"))
     memory, times = added_memory(lambda: processor(messages)), []
-    for _ in range(rounds):
+    for number in range(rounds):
         start = time.perf_counter()
-        processor(messages)
+        processor(messages + say(str(number)))  # the text of a request that repeats is kept
         times.append(time.perf_counter() - start)
     return min(times), memory
 
