@@ -50,9 +50,9 @@ class Layer:
     def _find(self, text: str) -> list[Sequence[Word]]:
         """The words of each occurrence of a cell's text."""
         wanted = terms(text)
-        stretches = (
-            [slice(start, start + len(wanted)) for start in self._indices[wanted[0]]] if wanted else []
-        )
+        if not wanted:
+            return []
+        stretches = [slice(start, start + len(wanted)) for start in self._indices[wanted[0]]]
         return [self._words[stretch] for stretch in stretches if self._terms[stretch] == wanted]
 
 

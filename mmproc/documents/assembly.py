@@ -68,11 +68,11 @@ def _gap(first: int, last: int) -> list[str]:
 
 def _with_paragraphs_whole(blocks: list[Block]) -> list[Block]:
     """Joins a sentence that runs from one column into the next, or that was read line by line."""
-    joined: list[Block] = []
-    for block in blocks:
-        last = joined[-1] if joined else None
-        may_go_on = last and last.kind == block.kind == "text" and len(last.text) >= _SHORTEST_FULL_LINE
-        if last and may_go_on and _GOES_ON.match(block.text) and (text := _one_text(last, block)):
+    joined = blocks[:1]
+    for block in blocks[1:]:
+        last = joined[-1]
+        may_go_on = last.kind == block.kind == "text" and len(last.text) >= _SHORTEST_FULL_LINE
+        if may_go_on and _GOES_ON.match(block.text) and (text := _one_text(last, block)):
             joined[-1] = replace(last, text=text, box=block.box)
         else:
             joined.append(block)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -40,16 +41,20 @@ class _Mark(NamedTuple):
 
 
 class Ink:
-    """Where a page differs from its paper."""
+    """Where a page differs from its paper. That is worked out only once something asks."""
 
     def __init__(self, page: Pixels) -> None:
-        self._ink = _ink(page)
+        self._page = page
+
+    @cached_property
+    def _mask(self) -> NDArray[np.bool_] | None:
+        return _ink(self._page)
 
     def is_blank(self, box: Box = WHOLE_PAGE) -> bool:
         """Whether this part has nothing but dots and blots, no two of which could be neighbouring letters."""
-        if self._ink is None:
+        if self._mask is None:
             return False
-        ink = self._ink[around(box, self._ink.shape)]
+        ink = self._mask[around(box, self._mask.shape)]
         return bool(ink.mean() <= _MOST_INK) and _has_no_letters(ink)
 
 

@@ -1,6 +1,6 @@
 """Finds print that lies in none of an answer's boxes, which the model has therefore passed over.
 
-It needs no text layer, so it is the one check of a scan. The page is cut into squares about a line high.
+It needs no text layer, so it checks a scan too. The page is cut into squares about a line high.
 A square of print has many edges both across and down, and one of a rule, a frame or a shading has not.
 """
 
@@ -22,7 +22,7 @@ MARGINS: tuple[Box, ...] = ((0, 0, 1, 0.08), (0, 0.92, 1, 1), (0, 0, 0.06, 1), (
 _SQUARE = 12  # pixels of a page whose longer side is `INSPECTED_SIDE`: on A4, 8.4 points
 _LEAST_CONTRAST = 48  # levels of 255 between neighbouring pixels
 _FEWEST_EDGES = 8  # in a square, each way
-_TWO_LINES = 80  # squares. Boxes that are a little off leave up to half as many
+_TWO_LINES = 80  # squares. Boxes that are a little off leave fewer
 
 
 def unread_share(page: Pixels, boxes: Iterable[Box]) -> float:

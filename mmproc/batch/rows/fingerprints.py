@@ -47,7 +47,7 @@ def describe_files(messages: Any, policy: MediaPolicy, limits: Limits) -> tuple[
                         in_memory[name] = content
         return in_memory.get(name, name)
 
-    messages = replace_sources(messages, describe, "messages", depth=1)
+    messages = replace_sources({"messages": messages}, describe)["messages"]
     return list(files.values()), messages
 
 
